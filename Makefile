@@ -22,7 +22,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # The slow tests that `test` leaves out. pytest exits with 5 when it selects none.
 test-all: $(VENV)/.installed-dev $(VENV)/.installed-demo $(VENV)/.installed-cuda
