@@ -1,0 +1,152 @@
+"""Adding nodes to a graph. Constant folding and merging of equal nodes happen here, on the way in,
+so that every stage gets them and no new symbol is made for a size that already has one."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from firesteel import dtypes, errors, symbolic
+from firesteel.graph import folding
+from firesteel.graph.control import Guard
+from firesteel.graph.core import Failure, Graph, Node, Primitive, Source, Value
+from firesteel.graph.primitives import Map, Table, View
+from firesteel.symbolic import Dim, Symbol
+
+# Constants up to this many bytes are merged by their contents.
+_SMALL_CONSTANT = 256
+
+
+@dataclass
+class Builder:
+    graph: Graph
+    known: ChainMap[Hashable, Any] = field(default_factory=ChainMap)
+    serial: Iterator[int] = field(default_factory=itertools.count)
+    source: Source = field(default_factory=Source)
+
+
+_current: ContextVar[Builder] = ContextVar("builder")
+
+
+def current() -> Builder:
+    if (builder := _current.get(None)) is None:
+        raise errors.OptionError("operators need a graph to add to: use them while building one")
+    return builder
+
+
+@contextmanager
+def building(graph: Graph, *, body: bool = False) -> Iterator[Graph]:
+    """Make `graph` the one that nodes are added to. A body sees the graph around it."""
+    if body:
+        outer = current()
+        builder = Builder(graph, outer.known.new_child(), outer.serial, outer.source)
+    else:
+        builder = Builder(graph)
+    token = _current.set(builder)
+    try:
+        yield graph
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def layer(source: Source) -> Iterator[None]:
+    """Credit new nodes to one layer of the user's model."""
+    builder = current()
+    outer, builder.source = builder.source, source
+    try:
+        yield
+    finally:
+        builder.source = outer
+
+
+def failure(error: type[errors.Error], *parts: str | Dim) -> Failure:
+    """A failure that names the current layer."""
+    source = str(current().source)
+    return Failure(error, (f"{source}: ", *parts) if source else parts)
+
+
+def new_symbol(role: str, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 64) -> Symbol:
+    return symbolic.symbol(f"{role}#{next(current().serial)}", low, high, hint)
+
+
+def constant(data: Any, dtype: DTypeLike | None = None, name: str = "") -> Value:
+    """A tensor with known contents. The array is not copied, and must not change."""
+    array = np.asarray(data, None if dtype is None else dtypes.of(dtype))
+    return Value(array.dtype, array.shape, data=array, name=name)
+
+
+def emit(primitive: Primitive, *inputs: Value) -> Value:
+    (result,) = emit_all(primitive, *inputs)
+    return result
+
+
+def emit_all(primitive: Primitive, *inputs: Value) -> Sequence[Value]:
+    """Add a node, unless its results are constant or already there, and return them."""
+    builder = current()
+    if isinstance(primitive, View):
+        primitive, inputs = _compose(primitive, inputs[0])
+        if primitive == View(inputs[0].shape, symbolic.axes(inputs[0].shape)):
+            return inputs
+    if isinstance(primitive, Guard) and primitive.condition == 1:
+        return ()
+    if isinstance(primitive, Map) and (narrow := _before_broadcast(primitive, inputs)) is not None:
+        return (narrow,)
+    key = (primitive, *map(_identity, inputs))
+    if (known := builder.known.get(key)) is not None:
+        return known
+    outputs = tuple(Value(*result) for result in primitive.infer(*inputs))
+    folded = folding.fold(primitive, inputs, outputs)
+    if isinstance(folded, Primitive):
+        primitive, inputs = folded, ()
+    elif folded is not None:
+        for value, data in zip(outputs, folded, strict=True):
+            value.data = data
+        if not folding.stays_node(primitive, inputs, outputs):
+            builder.known[key] = outputs
+            return outputs
+    node = Node(primitive, inputs, builder.source, outputs)
+    for value in outputs:
+        value.node = node
+    builder.graph.nodes.append(node)
+    builder.known[key] = outputs
+    return outputs
+
+
+def _identity(value: Value) -> Hashable:
+    if value.data is not None and value.node is None and value.data.nbytes <= _SMALL_CONSTANT:
+        return value.dtype, value.shape, value.data.tobytes()
+    return value.primitive if isinstance(value.primitive, Table) else value
+
+
+def _compose(view: View, x: Value) -> tuple[View, tuple[Value, ...]]:
+    if isinstance(inner := x.primitive, View):
+        view, x = View(view.shape, inner.at(view.index)), x.operands[0]
+    index = tuple(0 if n == 1 else i for i, n in zip(view.index, x.shape, strict=True))
+    return View(view.shape, index), (x,)
+
+
+def _before_broadcast(function: Map, inputs: Sequence[Value]) -> Value | None:
+    """Where every operand is broadcast along an axis, compute first and broadcast after."""
+    views = [x.primitive for x in inputs if isinstance(x.primitive, View)]
+    if len(views) < len(inputs):
+        return None
+    shape = inputs[0].shape
+    used = symbolic.symbols(*(i for view in views for i in view.index))
+    # A slice of length zero may sit out of range, which only an empty axis makes harmless.
+    if any(not symbolic.symbols(i) <= set(symbolic.axes(shape)) for v in views for i in v.index):
+        return None
+    index = tuple(axis if axis in used else 0 for axis in symbolic.axes(shape))
+    if index == symbolic.axes(shape) or 0 in shape:
+        return None
+    narrow = tuple(n if i != 0 else 1 for n, i in zip(shape, index, strict=True))
+    operands = [emit(View(narrow, symbolic.axes(narrow)), x) for x in inputs]
+    return emit(View(shape, index), emit(function, *operands))

@@ -1,0 +1,143 @@
+"""What the build can compute by itself: constants with NumPy, and arithmetic on shapes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from firesteel import dtypes, symbolic
+from firesteel.graph.core import Primitive, Value
+from firesteel.graph.primitives import Check, Concat, Gather, Iota, Map, Reduce, Table, View
+from firesteel.symbolic import Dim
+
+MAX_GROWTH = 1 << 22
+"""A constant this many elements larger than 8 times its inputs is left to run time."""
+MAX_TABLE = 64
+"""Integer tensors up to this size carry an expression for each element."""
+
+
+def _quotient(a: Dim, b: Dim) -> Dim | None:
+    if symbolic.bounds(b)[0] <= 0 and not (symbolic.never_negative(b) and a % b == 0 and b != 0):
+        return None
+    return symbolic.select(symbolic.at_least(a, 0), a // b, -(-a // b))
+
+
+_ON_SIZES: dict[str, Callable[..., Dim | None]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "div": _quotient,
+    "rem": lambda a, b: None if (q := _quotient(a, b)) is None else a - q * b,
+    "neg": lambda a: -a,
+    "abs": lambda a: symbolic.maximum(a, -a),
+    "min": symbolic.minimum,
+    "max": symbolic.maximum,
+    "equal": symbolic.equal,
+    "less": lambda a, b: symbolic.at_least(b, a + 1),
+    "less_equal": lambda a, b: symbolic.at_least(b, a),
+    "where": symbolic.select,
+    "cast": lambda a: a,
+}
+_ON_CONDITIONS: dict[str, Callable[..., Dim | None]] = {
+    **_ON_SIZES,
+    "and": lambda a, b: a * b,
+    "or": symbolic.maximum,
+    "xor": lambda a, b: 1 - symbolic.equal(a, b),
+    "not": lambda a: 1 - a,
+    "cast": lambda a: 1 - symbolic.equal(a, 0),
+}
+
+
+def fold(
+    primitive: Primitive, inputs: Sequence[Value], outputs: Sequence[Value]
+) -> Sequence[np.ndarray] | Table | None:
+    """The outputs' contents, or a table that replaces the node, or None if it has to run."""
+    counts = [x.size for x in outputs]
+    if not primitive.folds or not all(isinstance(n, int) for x in outputs for n in x.shape):
+        return None
+    if not any(counts):
+        return [np.empty(x.shape, x.dtype) for x in outputs]  # type: ignore[arg-type]
+    arrays = [x.data for x in inputs if x.data is not None]
+    if len(arrays) == len(inputs) and not primitive.symbols:
+        stored = sum((x.operands[0] if x.operands else x).size for x in inputs)
+        growth = symbolic.hint(sum(counts) - 8 * stored)
+        if growth > MAX_GROWTH and not isinstance(primitive, View):
+            return None
+        with np.errstate(all="ignore"):
+            return [np.asarray(result) for result in primitive.evaluate({}, *arrays)]
+    if isinstance(primitive, Table) or len(outputs) != 1 or not _fits_table(outputs[0]):
+        return None
+    result = _on_expressions(primitive, inputs, outputs[0])
+    if result is None or any(entry is None for entry in result.flat):
+        return None
+    table = Table(result.shape, tuple(result.flat), outputs[0].dtype)
+    return table if table.symbols else table.evaluate({})
+
+
+def stays_node(primitive: Primitive, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+    """Whether a folded node is cheaper to compute than to store: a range, or a broadcast."""
+    if not isinstance(primitive, View):
+        return isinstance(primitive, Iota) and symbolic.hint(outputs[0].size) > 1
+    grows = symbolic.hint(outputs[0].size - inputs[0].size) > 0
+    return grows or (isinstance(inputs[0].primitive, Iota) and outputs[0].size not in (0, 1))
+
+
+def _fits_table(value: Value) -> bool:
+    small = isinstance(value.size, int) and value.size <= MAX_TABLE
+    return small and value.dtype in (dtypes.BOOL, dtypes.INT32, dtypes.INT64)
+
+
+def entries(value: Value) -> np.ndarray | None:
+    """An object array of the elements of an integer or boolean tensor, if the build knows them."""
+    if value.data is not None and value.dtype.kind in "biu":
+        return (value.data * 1 if value.dtype == dtypes.BOOL else value.data).astype(object)
+    if isinstance(table := value.primitive, Table):
+        return _objects(table.entries, table.shape)
+    return None
+
+
+def _objects(items: Sequence[Dim | None], shape: Sequence[Dim]) -> np.ndarray:
+    return np.fromiter(items, object, len(items)).reshape(shape)  # type: ignore[arg-type]
+
+
+def _on_expressions(
+    primitive: Primitive, inputs: Sequence[Value], result: Value
+) -> np.ndarray | None:
+    if not all(map(_fits_table, inputs)):
+        return None
+    known = [array for x in inputs if (array := entries(x)) is not None]
+    if len(known) < len(inputs):
+        return None
+    positions = list(np.ndindex(*result.shape))  # type: ignore[arg-type]
+    match primitive:
+        case Map(function, dtype):
+            rule = (_ON_CONDITIONS if dtype == dtypes.BOOL else _ON_SIZES).get(function)
+            found = [rule(*(x[at] for x in known)) if rule else None for at in positions]
+            return _objects([_unless_it_wraps(dim, dtype) for dim in found], result.shape)
+        case View() if not primitive.symbols:
+            return _objects([known[0][primitive.at(at)] for at in positions], result.shape)
+        case Iota(shape, expression):
+            places = (dict(zip(symbolic.axes(shape), at, strict=True)) for at in positions)
+            return _objects([symbolic.substitute(expression, at) for at in places], shape)
+        case Concat(axis):
+            return np.concatenate(known, axis)
+        case Gather() if all(index.data is not None for index in inputs[1:]):
+            return _objects(
+                [known[0][tuple(i[at] for i in known[1:])] for at in positions], result.shape
+            )
+        case Check() if all(valid == 1 for valid in known[1].flat):
+            return known[0]
+        case Reduce(function, axes) if inputs[0].size != 0:
+            rows = np.moveaxis(known[0], axes, range(len(axes))).reshape(-1, len(positions))
+            totals = list(rows[0])
+            for row in rows[1:]:
+                totals = list(map(_ON_SIZES[function], totals, row))
+            return _objects(totals, result.shape)
+    return None
+
+
+def _unless_it_wraps(dim: Dim | None, dtype: np.dtype) -> Dim | None:
+    """Expressions never overflow, which is right for sizes but not for numbers near the limit."""
+    if dim is None or dtype == dtypes.BOOL:
+        return dim
+    low, high = dtypes.extremes(dtype)
+    return dim if all(low <= scale <= high for scale in symbolic.terms(dim).values()) else None

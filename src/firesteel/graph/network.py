@@ -1,0 +1,38 @@
+"""A graph with the names and facts that its user sees."""
+
+from dataclasses import dataclass, field
+
+from firesteel import symbolic
+from firesteel.errors import OptionError
+from firesteel.graph.core import Graph
+from firesteel.graph.text import text
+
+
+@dataclass(frozen=True)
+class Range:
+    """A free size from `low` to `high`, both included. Equal names mean equal sizes."""
+
+    low: int
+    high: int
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.low <= self.high <= symbolic.MAX_SIZE:
+            raise OptionError(f"{self} needs 0 <= low <= high <= {symbolic.MAX_SIZE}")
+
+
+@dataclass(repr=False)
+class Network:
+    """A model that has been read and not yet built. Each size of an input is an integer or a
+    symbol, and each input value carries its name."""
+
+    graph: Graph
+    output_names: list[str]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def input_names(self) -> list[str]:
+        return [value.name for value in self.graph.inputs]
+
+    def __repr__(self) -> str:
+        return text(self.graph)

@@ -1,0 +1,70 @@
+"""Passes rebuild a graph node by node, so each also folds constants and merges equal nodes."""
+
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeAlias
+
+from firesteel import symbolic
+from firesteel.graph import builder
+from firesteel.graph.core import Graph, Node, Primitive, Value
+from firesteel.symbolic import Symbol
+
+Rule: TypeAlias = Callable[..., Value | None]
+"""`rule(primitive, *inputs)` builds a replacement for a node with one output, or returns None.
+The inputs are values of the new graph, so the rule sees what was rewritten above it."""
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """A copy of `graph` in which the first rule that fits has replaced each node."""
+    with builder.building(Graph()) as result:
+        _copy(graph, result, rules, ChainMap())
+    return prune(result)
+
+
+def _copy(old: Graph, new: Graph, rules: Sequence[Rule], values: ChainMap[Value, Value]) -> None:
+    new.inputs = list(old.inputs)
+    for node in old.nodes:
+        primitive: Any = node.primitive
+        inputs = [values.get(value, value) for value in node.inputs]
+        with builder.layer(node.source):
+            for name in [f.name for f in fields(primitive)] if primitive.bodies else ():
+                if isinstance(body := getattr(primitive, name), Graph):
+                    with builder.building(Graph(), body=True) as copy:
+                        _copy(body, copy, rules, values.new_child())
+                    primitive = replace(primitive, **{name: copy})
+            results = _replace(primitive, inputs, rules)
+        for before, after in zip(node.outputs, results, strict=True):
+            assert before.type == after.type, f"a rule turned {before} into {after}"
+            values[before] = after
+    new.outputs = [values.get(value, value) for value in old.outputs]
+
+
+def _replace(primitive: Primitive, inputs: list[Value], rules: Sequence[Rule]) -> Sequence[Value]:
+    for rule in rules:
+        if (result := rule(primitive, *inputs)) is not None:
+            return [result]
+    return builder.emit_all(primitive, *inputs)
+
+
+def prune(graph: Graph) -> Graph:
+    """Remove, in place, the nodes that nothing needs."""
+    _prune(graph, set())
+    return graph
+
+
+def _prune(graph: Graph, live: set[Value | Symbol]) -> None:
+    def need(values: Sequence[Value]) -> None:
+        live.update(values, symbolic.symbols(*(n for value in values for n in value.shape)))
+
+    need(graph.outputs)
+    kept: list[Node] = []
+    for node in reversed(graph.nodes):
+        primitive = node.primitive
+        if primitive.has_effect or not live.isdisjoint((*node.outputs, *primitive.defines)):
+            kept.append(node)
+            need(node.inputs + node.outputs)
+            live.update(primitive.symbols)
+            for body in primitive.bodies:
+                _prune(body, live)
+    graph.nodes = kept[::-1]

@@ -1,0 +1,110 @@
+"""Branches and loops. A body is a Python function, which may use any value from around it."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from firesteel import symbolic
+from firesteel.errors import ModelError, UnsupportedError
+from firesteel.graph import Graph, Value, builder, building, emit_all
+from firesteel.graph.control import If, Loop
+from firesteel.ops.sizes import require
+from firesteel.symbolic import Dim, Symbol
+
+Step: TypeAlias = Callable[[Dim, list[Value]], tuple[Dim, Sequence[Value], Sequence[Value]]]
+"""From the trip's number and the carried values to: whether to go on, the next carried values,
+and the values to stack."""
+
+
+def trace(body: Callable[[], Sequence[Value]]) -> Graph:
+    """Record a body for `branch_between`."""
+    with building(Graph(), body=True) as graph:
+        graph.outputs = list(body())
+    return graph
+
+
+def branch(
+    condition: Dim, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    """The results of one of two bodies. `to_size` makes a condition from a boolean tensor."""
+    if isinstance(condition, int):
+        return list(then() if condition else otherwise())
+    return branch_between(condition, trace(then), trace(otherwise))
+
+
+def branch_between(condition: Dim, then: Graph, otherwise: Graph) -> list[Value]:
+    """`branch`, for bodies that are already traced."""
+    _match(then.outputs, otherwise.outputs, "the two branches give")
+    local = _local_symbols(then) | _local_symbols(otherwise)
+    new: dict[tuple[Dim, Dim], Symbol] = {}
+
+    def size(a: Dim, b: Dim) -> Dim:
+        if a == b and not symbolic.symbols(a) & local:
+            return a
+        if (a, b) not in new:
+            new[a, b] = builder.new_symbol("branch", hint=symbolic.hint(a))
+        return new[a, b]
+
+    pairs = zip(then.outputs, otherwise.outputs, strict=True)
+    shapes = tuple(tuple(map(size, a.shape, b.shape)) for a, b in pairs)
+    return list(emit_all(If(condition, then, otherwise, shapes, tuple(new.values()))))
+
+
+def _local_symbols(body: Graph) -> set[Symbol]:
+    return {symbol for node in body.nodes for symbol in node.primitive.defines}
+
+
+def _match(first: Sequence[Value], second: Sequence[Value], what: str) -> None:
+    if [x.dtype for x in first] != [x.dtype for x in second]:
+        raise builder.failure(ModelError, f"{what} {list(first)} and {list(second)}").exception()
+    if [x.rank for x in first] != [x.rank for x in second]:
+        message = f"{what} {list(first)} and {list(second)}, whose ranks differ"
+        raise builder.failure(UnsupportedError, message).exception()
+
+
+def loop(
+    limit: Dim | None, initial: Sequence[Value], step: Step
+) -> tuple[list[Value], list[Value]]:
+    """Run `step` up to `limit` times, and return the last carried values and the stacked ones.
+
+    `step` is traced until its shapes settle: a carried size that changes becomes a new symbol,
+    and a carried value that never changes is read straight from outside the loop.
+    """
+    limit = symbolic.MAX_SIZE if limit is None else symbolic.maximum(limit, 0)
+    trip = builder.new_symbol("trip")
+    shapes = [list(x.shape) for x in initial]
+    moving = list(range(len(initial)))
+    new_sizes: list[Symbol] = []
+    while True:
+        body = Graph([Value(initial[n].dtype, tuple(shapes[n])) for n in moving])
+        carried = list(initial)
+        for n, value in zip(moving, body.inputs, strict=True):
+            carried[n] = value
+        with building(body, body=True):
+            proceed, following, rows = step(trip, list(carried))
+        _match(carried, following, "a loop's carried values are")
+        still = [n for n in moving if following[n] is not carried[n]]
+        changing = [
+            (n, axis)
+            for n in moving
+            for axis, size in enumerate(following[n].shape)
+            if size != shapes[n][axis] and shapes[n][axis] not in new_sizes
+        ]
+        if still == moving and not changing:
+            break
+        moving = still
+        for n, axis in changing:
+            new_sizes.append(builder.new_symbol("carried"))
+            shapes[n][axis] = new_sizes[-1]
+    varying = {trip, *new_sizes, *_local_symbols(body)}
+    if any(symbolic.symbols(*row.shape) & varying for row in rows):
+        message = "a loop stacks values whose size may change from one trip to the next"
+        raise builder.failure(UnsupportedError, message).exception()
+    if rows and proceed == 1:
+        require(symbolic.at_least(symbolic.MAX_SIZE - 1, limit), "a loop that never ends")
+    body.outputs = [*(following[n] for n in moving), *rows]
+    results = emit_all(
+        Loop(limit, body, proceed, trip, tuple(new_sizes)), *(initial[n] for n in moving)
+    )
+    for n, value in zip(moving, results, strict=False):
+        carried[n] = value
+    return carried, list(results[len(moving) :])

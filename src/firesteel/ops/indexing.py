@@ -1,0 +1,100 @@
+"""Operators whose indices come from data. Every such index is checked."""
+
+from collections.abc import Sequence
+
+from firesteel import dtypes, symbolic
+from firesteel.errors import DataError
+from firesteel.graph import Value, emit
+from firesteel.graph.core import VALUE
+from firesteel.graph.primitives import Gather, Scatter
+from firesteel.ops import elementwise, reductions, views
+from firesteel.ops.sizes import arange, iota, known_sizes, require, to_size
+from firesteel.symbolic import Dim
+
+# An error names the inputs that an index came from, if they are within this many nodes of it.
+_ORIGIN_DEPTH = 6
+
+
+def checked_index(index: Value, extent: Dim) -> Value:
+    """`index` as int64 from 0 to `extent - 1`. A negative one counts from the end, and one out of
+    range fails the run."""
+    origin = _origin(index)
+    index = elementwise.cast(index, dtypes.INT64)
+    possible = symbolic.maximum(symbolic.at_least(extent, 1), symbolic.equal(index.size, 0))
+    require(possible, f"an index{origin} points into an empty axis", error=DataError)
+    message = ("index ", VALUE, f"{origin} is out of range for an axis of size ", extent)
+    index = elementwise.check(index, (index >= -extent) & (index < extent), *message)
+    return elementwise.where(index < 0, index + extent, index)
+
+
+def _origin(index: Value) -> str:
+    names, level = set(), {index}
+    for _ in range(_ORIGIN_DEPTH):
+        names |= {x.name for x in level if x.node is None and x.data is None and x.name}
+        level = {operand for x in level for operand in x.operands}
+    return f" from input {' or '.join(map(repr, sorted(names)))}" if names else ""
+
+
+def positions(shape: Sequence[Dim]) -> list[Value]:
+    """For each axis, the tensor of this shape that holds the position along it."""
+    return [iota(shape, axis) for axis in symbolic.axes(shape)]
+
+
+def gather(x: Value, *indices: Value) -> Value:
+    """NumPy's `x[i, j, ...]`, with an int64 index for each axis. They broadcast together.
+
+    Nothing is checked: each must come from `checked_index` or `positions`, or be clamped.
+    """
+    return emit(Gather(), x, *views.broadcast(*indices))
+
+
+def scatter(x: Value, updates: Value, *indices: Value, function: str | None = None) -> Value:
+    """A copy of `x` after `x[i, j, ...] = updates`, for indices as in `gather`. With add, mul, min
+    or max, each update is combined with the element that is there."""
+    x, updates = elementwise.tensors(x, updates)
+    return emit(Scatter(function), x, *views.broadcast(updates, *indices))
+
+
+def take(x: Value, index: Value, axis: int = 0) -> Value:
+    """Replace one axis of `x` by the axes of `index`."""
+    axis = views.normalize_axis(axis, x.rank)
+    if index.size == 1 and (known := known_sizes(index)) is not None:
+        return views.unsqueeze(
+            views.select_index(x, axis, known[0]), range(axis, axis + index.rank)
+        )
+    return take_unchecked(x, checked_index(index, x.shape[axis]), axis)
+
+
+def take_unchecked(x: Value, index: Value, axis: int) -> Value:
+    """`take`, for an int64 index that is known to be in range."""
+    shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    end, grid = axis + index.rank, positions(shape)
+    spread = views.view(index, shape, symbolic.axes(shape)[axis:end])
+    return gather(x, *grid[:axis], spread, *grid[end:])
+
+
+def along_axis(x: Value, index: Value, axis: int) -> list[Value]:
+    """The checked indices that pick along one axis of `x` and keep their place along the rest."""
+    axis = views.normalize_axis(axis, x.rank)
+    message = ("indices of shape ", *views.shape_text(index.shape), " do not fit data of shape ")
+    require(int(index.rank == x.rank), *message, *views.shape_text(x.shape))
+    for n, (have, need) in enumerate(zip(x.shape, index.shape, strict=True)):
+        if n != axis:
+            require(symbolic.at_least(have, need), *message, *views.shape_text(x.shape))
+    grid = positions(index.shape)
+    return [*grid[:axis], checked_index(index, x.shape[axis]), *grid[axis + 1 :]]
+
+
+def take_along_axis(x: Value, index: Value, axis: int) -> Value:
+    return gather(x, *along_axis(x, index, axis))
+
+
+def flat_nonzero(mask: Value) -> Value:
+    """The row-major offsets of the true elements. Their count is a new size."""
+    flat = views.reshape(elementwise.cast(mask, dtypes.BOOL), [mask.size])
+    ones = elementwise.cast(flat, dtypes.INT64)
+    count = to_size(reductions.reduce_sum(ones), hint=max(symbolic.hint(mask.size) // 4, 1))
+    # Each false element writes to one spare slot past the end.
+    slots = elementwise.where(flat, reductions.scan("add", ones, 0) - 1, count)
+    offsets = scatter(views.full([count + 1], 0, dtypes.INT64), arange(mask.size), slots)
+    return views.narrow(offsets, 0, 0, count)

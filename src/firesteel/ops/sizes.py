@@ -1,0 +1,92 @@
+"""Between sizes and tensors: guards, shapes as data, and sizes that come from data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from firesteel import dtypes, errors, symbolic
+from firesteel.graph import Failure, Value, builder, emit, emit_all, folding
+from firesteel.graph.control import Bind, Guard
+from firesteel.graph.primitives import Iota, Map, Table, View
+from firesteel.symbolic import Dim
+
+
+def require(
+    condition: Dim, *message: str | Dim, error: type[errors.Error] = errors.ShapeError
+) -> None:
+    """Fail unless a condition on sizes holds: now if that is certain, else in the run.
+
+    Inside a branch or a loop, the failure always waits for a run that gets there.
+    """
+    failure = builder.failure(error, *message)
+    if condition == 0 and not builder.current().known.maps[1:]:
+        raise failure.exception()
+    emit_all(Guard(condition, failure))
+
+
+def is_required(condition: Dim) -> bool:
+    """Whether the condition is certain here, by proof or because a guard has checked it."""
+    return (
+        condition == 1 or (Guard(condition, Failure(errors.Error, ())),) in builder.current().known
+    )
+
+
+def from_sizes(sizes: Dim | Sequence[Dim], dtype: DTypeLike = dtypes.INT64) -> Value:
+    """A scalar that holds one size, or a vector that holds several."""
+    entries = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
+    shape = (len(entries),) if isinstance(sizes, Sequence) else ()
+    table = emit(Table(shape, entries, dtypes.INT64))
+    return table if dtypes.of(dtype) == table.dtype else emit(Map("cast", dtypes.of(dtype)), table)
+
+
+def iota(shape: Sequence[Dim], expression: Dim, dtype: DTypeLike = dtypes.INT64) -> Value:
+    """The tensor whose elements are `expression`, which is over `symbolic.axes(shape)`."""
+    axes = symbolic.axes(shape)
+    used = [axis in symbolic.symbols(expression) for axis in axes]
+    narrow = tuple(n if is_used else 1 for n, is_used in zip(shape, used, strict=True))
+    index = tuple(axis if is_used else 0 for axis, is_used in zip(axes, used, strict=True))
+    return emit(View(tuple(shape), index), emit(Iota(narrow, expression, dtypes.of(dtype))))
+
+
+def arange(count: Dim, dtype: DTypeLike = dtypes.INT64) -> Value:
+    return iota([count], symbolic.axes([count])[0], dtype)
+
+
+def known_sizes(x: Value) -> list[Dim] | None:
+    """The elements of an integer or boolean tensor, if the build has an expression for each."""
+    entries = folding.entries(x)
+    return None if entries is None else list(entries.flat)
+
+
+def to_sizes(x: Value, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 64) -> list[Dim]:
+    """The elements of a small integer or boolean tensor, as sizes.
+
+    Those that only a run can know become new symbols, and the run fails if one is outside
+    `low` to `high`. Known ones are returned as they are, unchecked.
+    """
+    if (known := known_sizes(x)) is not None:
+        return known
+    if not all(isinstance(n, int) for n in x.shape):
+        message = "a list of sizes or axes has a length that is not known until run time"
+        raise builder.failure(errors.UnsupportedError, message).exception()
+    if x.dtype == dtypes.BOOL:
+        low, high = 0, 1
+    wide = x if x.dtype == dtypes.INT64 else emit(Map("cast", dtypes.INT64), x)
+    positions = np.ndindex(*x.shape)  # type: ignore[arg-type]
+    return [_bind(emit(View((), position), wide), low, high, hint) for position in positions]
+
+
+def to_size(x: Value, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 64) -> Dim:
+    """`to_sizes` for a tensor of one element. For a boolean, the result is a condition."""
+    require(symbolic.equal(x.size, 1), "expected a single value, not ", x.size)
+    return to_sizes(emit(View((), (0,) * x.rank), x), low, high, hint)[0]
+
+
+def _bind(scalar: Value, low: int, high: int, hint: int) -> Dim:
+    known, key = builder.current().known, (Bind, scalar, low, high)
+    if key not in known:
+        known[key] = size = builder.new_symbol("size", low, high, hint)
+        message = ("a size that comes from data is ", size, f", but must be from {low} to {high}")
+        emit_all(Bind(size, builder.failure(errors.ShapeError, *message)), scalar)
+    return known[key]
