@@ -4,7 +4,7 @@
 from firesteel.graph import constant
 from firesteel.graph.products import Window
 from firesteel.ops import operators as _operators
-from firesteel.ops.control import branch, loop
+from firesteel.ops.control import branch, branch_between, loop, resuming
 from firesteel.ops.elementwise import (
     add,
     apply,
@@ -68,6 +68,7 @@ from firesteel.ops.reductions import (
 )
 from firesteel.ops.sizes import (
     arange,
+    assume,
     from_sizes,
     iota,
     is_required,

@@ -1,6 +1,7 @@
 """Branches and loops. A body is a Python function, which may use any value from around it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from firesteel import symbolic
@@ -20,6 +21,14 @@ def trace(body: Callable[[], Sequence[Value]]) -> Graph:
     with building(Graph(), body=True) as graph:
         graph.outputs = list(body())
     return graph
+
+
+@contextmanager
+def resuming(scope: builder.Builder) -> Iterator[Graph]:
+    """Add more nodes to a body whose tracing has ended."""
+    with building(scope.graph, body=True) as graph:
+        builder.current().known = scope.known
+        yield graph
 
 
 def branch(

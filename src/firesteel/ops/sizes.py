@@ -25,11 +25,18 @@ def require(
     emit_all(Guard(condition, failure))
 
 
+def assume(condition: Dim) -> None:
+    """Record a condition that needs no guard, as inside the branch that it selects."""
+    builder.current().known[_fact(condition)] = ()
+
+
+def _fact(condition: Dim) -> tuple[Guard]:
+    return (Guard(condition, Failure(errors.Error, ())),)
+
+
 def is_required(condition: Dim) -> bool:
     """Whether the condition is certain here, by proof or because a guard has checked it."""
-    return (
-        condition == 1 or (Guard(condition, Failure(errors.Error, ())),) in builder.current().known
-    )
+    return condition == 1 or (condition != 0 and _fact(condition) in builder.current().known)
 
 
 def from_sizes(sizes: Dim | Sequence[Dim], dtype: DTypeLike = dtypes.INT64) -> Value:

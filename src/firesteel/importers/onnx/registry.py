@@ -2,7 +2,8 @@
 
 An operator is one function. Its positional parameters are the node's inputs, with None for one
 that is left out, and its keyword-only parameters are the node's attributes, with their defaults.
-Strings arrive as `str`, lists as tuples and tensors as arrays. It returns one result or a sequence.
+Strings arrive as `str`, lists as tuples, tensors as arrays, graphs as `converter.Body` and types as
+`onnx_ir.TypeAndShape`. It returns one result, or a list or tuple of them.
 
 Two keyword names are reserved: `opset` is the model's version of the operator's domain, and
 `outputs` says, for each output of the node, whether the model names it.
@@ -10,6 +11,12 @@ Two keyword names are reserved: `opset` is the model's version of the operator's
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from firesteel import dtypes
+from firesteel.errors import ModelError
+from firesteel.graph import builder
 
 Convert = Callable[..., Any]
 _F = TypeVar("_F", bound=Convert)
@@ -35,3 +42,11 @@ def find(domain: str, name: str, opset: int) -> Convert | None:
     versions = OPERATORS.get((domain, name), {})
     fitting = [since for since in versions if since <= opset]
     return versions[max(fitting)] if fitting else None
+
+
+def element_type(code: int) -> dtypes.DType:
+    """The type for a number of `TensorProto.DataType`. Strings are objects."""
+    try:
+        return ir.DataType(code).numpy()
+    except (TypeError, ValueError):
+        raise builder.failure(ModelError, f"{code!r} is not an element type").exception() from None

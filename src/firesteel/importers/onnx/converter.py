@@ -1,0 +1,317 @@
+"""From ONNX's nodes to primitives, one node at a time.
+
+The work is a stack of steps. A function's body, or the branch that an If is known to take, is
+pushed onto it, so "the rest of the graph" is always what the stack holds: see `cases`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from firesteel import errors
+from firesteel.errors import LimitError, ModelError, UnsupportedError
+from firesteel.graph import Source, Value, builder, constant, layer
+from firesteel.graph.control import Guard
+from firesteel.importers.onnx import cases, files, registry, schemas
+from firesteel.symbolic import Dim
+
+MAX_NESTING = 24
+"""How deep subgraphs and calls of functions may nest."""
+MAX_CASES = 32
+"""How many times the rest of a graph may be imported again because a rank is not certain."""
+MAX_NODES = 1_000_000
+"""How many nodes may be converted. Each call of a function and each trace of a body counts."""
+
+_NODES_SHOWN = 3
+# Before opset 6, a hint about memory.
+_MEANINGLESS_ATTRIBUTES = {"consumed_inputs"}
+# What an operator raises when it is given a list of the wrong length, or a string for a number.
+_BAD_OPERANDS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+)
+
+Step: TypeAlias = Callable[[], "list[Step]"]
+"""Some work, which returns the steps that must follow it at once."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The main graph, or one call of a function. A subgraph shares the values of its frame."""
+
+    opsets: Mapping[str, int]
+    # A second trace of the same nodes just overwrites what the first left here.
+    values: dict[ir.Value, Any] = field(default_factory=dict)
+    attributes: Mapping[str, ir.Attr] = field(default_factory=dict)
+    caller: Source | None = None
+    depth: int = 0
+
+    def deeper(self) -> Frame:
+        if self.depth >= MAX_NESTING:
+            message = f"subgraphs and functions nest more than {MAX_NESTING} deep"
+            raise builder.failure(LimitError, message).exception()
+        return replace(self, depth=self.depth + 1)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A graph attribute. Calling it imports its nodes into the graph being built. An operator
+    whose results are just those of a body without inputs returns the body itself."""
+
+    converter: Converter
+    graph: ir.Graph
+    frame: Frame
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if len(inputs) != len(self.graph.inputs):
+            message = f"its body takes {len(self.graph.inputs)} inputs, but gets {len(inputs)}"
+            raise builder.failure(ModelError, message).exception()
+        self.frame.values.update(zip(self.graph.inputs, inputs, strict=True))
+        return self.converter.convert(self.graph, self.graph.outputs, self.frame)
+
+
+def needed_nodes(
+    graph: ir.Graph, outputs: Sequence[ir.Value], given: Collection[ir.Value] = ()
+) -> tuple[list[ir.Node], set[ir.Value]]:
+    """The nodes that lead from the given values to these outputs, and every value on the way."""
+    live, nodes = set(outputs), []
+    for node in reversed(graph):
+        if any(value in live and value not in given for value in node.outputs):
+            nodes.append(node)
+            live.update(value for value in node.inputs if value is not None)
+            for body in _subgraphs(node):
+                live |= needed_nodes(body, body.outputs)[1]
+    return nodes[::-1], live
+
+
+def _subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)]
+
+
+@dataclass
+class Converter:
+    model: ir.Model
+    path: Path | None
+    # Values that the caller has supplied, and that no node may replace.
+    given: set[ir.Value] = field(default_factory=set)
+    pending: list[ir.Node] = field(default_factory=list)
+    cases: int = 0
+    converted: int = 0
+
+    def convert_model(self, inputs: dict[ir.Value, Any], outputs: Sequence[ir.Value]) -> list[Any]:
+        self.given = set(inputs)
+        self.pending = needed_nodes(self.model.graph, outputs, inputs)[0]
+        frame = Frame(schemas.opsets(self.model.opset_imports), dict(inputs))
+        try:
+            return self.convert(self.model.graph, outputs, frame)
+        except cases.RanksDiffer as difference:
+            raise UnsupportedError(
+                f"a rank depends on a run-time condition: the results are {difference}. "
+                "Decide the condition with `shapes` or `constants`"
+            ) from None
+
+    def convert(self, graph: ir.Graph, outputs: Sequence[ir.Value], frame: Frame) -> list[Any]:
+        stack = self._steps(graph, outputs, frame)[::-1]
+        return self._finish(stack, lambda: [self._item(value, frame) for value in outputs])
+
+    def _steps(self, graph: ir.Graph, outputs: Sequence[ir.Value], frame: Frame) -> list[Step]:
+        nodes, _ = needed_nodes(graph, outputs, self.given)
+        return [partial(self._node, node, frame) for node in nodes]
+
+    def _finish(self, stack: list[Step], results: Callable[[], list[Any]]) -> list[Any]:
+        while stack:
+            try:
+                following = stack[-1]()
+            except cases.Undecided as undecided:
+                condition = undecided.condition
+                break
+            stack[-1:] = following[::-1]
+        else:
+            return results()
+        return self._both_cases(condition, lambda: self._finish(list(stack), results))
+
+    def _both_cases(self, condition: Dim, rest: Callable[[], list[Any]]) -> list[Any]:
+        self.cases += 1
+        if self.cases > MAX_CASES:
+            raise LimitError(
+                f"the model's ranks depend on run-time conditions in more than {MAX_CASES} ways. "
+                "Decide some of them with `shapes` or `constants`"
+            )
+        return cases.merge(cases.trace(condition, rest), cases.trace(1 - condition, rest))
+
+    def _item(self, value: ir.Value | None, frame: Frame) -> Any:
+        if value is None:
+            return None
+        if value not in frame.values:
+            if value.const_value is None:
+                raise builder.failure(ModelError, f"nothing defines {value.name!r}").exception()
+            data = files.array(value.const_value, self.path)
+            frame.values[value] = constant(data, name=value.name or "")
+        return frame.values[value]
+
+    def _node(self, node: ir.Node, frame: Frame) -> list[Step]:
+        self.converted += 1
+        if self.converted > MAX_NODES:
+            raise LimitError(f"the model expands to more than {MAX_NODES} nodes")
+        source = frame.caller or _source(node)
+        with layer(source):
+            inputs = [self._item(value, frame) for value in node.inputs]
+            attributes = dict(_attributes(node, frame))
+            domain = schemas.domain(node.domain)
+            opset = frame.opsets.get(domain, 1)
+            function = self.model.functions.get(node.op_identifier())
+            if function is None and (convert := registry.find(domain, node.op_type, opset)):
+                results = self._apply(convert, node, inputs, attributes, frame)
+                if isinstance(results, Body):
+                    return self._inline(node, frame, results.graph, results.frame)
+                return self._store(node, frame, results)
+            is_local = function is not None
+            if function is None:
+                function, attributes = schemas.expand(node, opset, inputs, attributes)
+            if function is None:
+                raise self._unsupported(node)
+            defaults = {n: a for n, a in function.attributes.items() if a.value is not None}
+            inner = Frame(
+                {**frame.opsets, **schemas.opsets(function.opset_imports)},
+                dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False)),
+                defaults | attributes,
+                frame.caller if is_local else source,
+                frame.deeper().depth,
+            )
+            return self._inline(node, frame, function.graph, inner)
+
+    def _inline(self, node: ir.Node, frame: Frame, graph: ir.Graph, inner: Frame) -> list[Step]:
+        outputs = graph.outputs[: len(node.outputs)]
+
+        def store() -> list[Step]:
+            with layer(frame.caller or _source(node)):
+                return self._store(node, frame, [self._item(value, inner) for value in outputs])
+
+        return [*self._steps(graph, outputs, inner), store]
+
+    def _store(self, node: ir.Node, frame: Frame, results: Any) -> list[Step]:
+        results = results if isinstance(results, list | tuple) else [results]
+        for n, value in enumerate(node.outputs):
+            result = results[n] if n < len(results) else None
+            if result is None and (value.uses() or value.is_graph_output()):
+                message = f"it has no output {n} ({value.name!r})"
+                raise builder.failure(UnsupportedError, message).exception()
+            if isinstance(result, Value) and node.op_type == "Constant":
+                result.name = value.name or ""
+            if value not in self.given:
+                frame.values[value] = result
+        return []
+
+    def _apply(
+        self,
+        convert: registry.Convert,
+        node: ir.Node,
+        inputs: list[Any],
+        attributes: dict[str, ir.Attr],
+        frame: Frame,
+    ) -> Any:
+        signature = _signature(convert)
+        keywords = {n for n, p in signature.parameters.items() if p.kind == p.KEYWORD_ONLY}
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+        if not takes_any and (unknown := sorted(attributes.keys() - keywords)):
+            message = f"the attribute {' and '.join(map(repr, unknown))} is not supported"
+            raise builder.failure(UnsupportedError, message).exception()
+        arguments = {name: self._attribute(a, frame) for name, a in attributes.items()}
+        if "opset" in keywords:
+            arguments["opset"] = frame.opsets.get(schemas.domain(node.domain), 1)
+        if "outputs" in keywords:
+            arguments["outputs"] = tuple(bool(value.name) for value in node.outputs)
+        while inputs and inputs[-1] is None and not _fits(signature, inputs, arguments):
+            inputs.pop()
+        schemas.check_inputs(node, frame.opsets.get(schemas.domain(node.domain), 1), inputs)
+        nodes = builder.current().graph.nodes
+        first = len(nodes)
+        try:
+            signature.bind(*inputs, **arguments)
+            results = convert(*inputs, **arguments)
+        except _BAD_OPERANDS as error:
+            _stop_at_certain_failure(nodes[first:])
+            message = f"it cannot take the inputs {inputs} with its attributes ({error})"
+            raise builder.failure(ModelError, message).exception() from error
+        _stop_at_certain_failure(nodes[first:])
+        return results
+
+    def _attribute(self, attribute: ir.Attr, frame: Frame) -> Any:
+        def plain(value: Any) -> Any:
+            if isinstance(value, ir.Graph):
+                return Body(self, value, frame.deeper())
+            if attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
+                return files.array(value, self.path)
+            return value
+
+        value = attribute.value
+        is_list = isinstance(value, list | tuple) and not isinstance(value, ir.TypeAndShape)
+        return tuple(map(plain, value)) if is_list else plain(value)
+
+    def _unsupported(self, first: ir.Node) -> errors.Error:
+        """The error for one unknown operator, which lists all the others too."""
+        opsets = schemas.opsets(self.model.opset_imports)
+        missing: dict[str, list[str]] = {}
+        nodes = dict.fromkeys([*self.pending, first])
+        queue = list(nodes)
+        for node in queue:
+            function = self.model.functions.get(node.op_identifier())
+            inner = [n for graph in [*_subgraphs(node), function or ()] for n in graph]
+            queue += [n for n in inner if n not in nodes]
+            nodes.update(dict.fromkeys(inner))
+            domain = schemas.domain(node.domain)
+            opset = opsets.get(domain, 1)
+            known = registry.find(domain, node.op_type, opset) or schemas.has_body(node, opset)
+            if node is first or not (known or function is not None):
+                title = f"{domain}{'.' if domain else ''}{node.op_type} (opset {opset})"
+                missing.setdefault(title, []).append(repr(_source(node).name))
+        lines = ["the model uses operators that Firesteel does not support:"]
+        for title, names in sorted(missing.items()):
+            more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
+            nouns = "nodes" if len(names) > 1 else "node"
+            lines.append(f"  {title} in {nouns} {', '.join(names[:_NODES_SHOWN])}{more}")
+        return UnsupportedError("\n".join(lines))
+
+
+_signature = cache(inspect.signature)
+
+
+def _fits(signature: inspect.Signature, inputs: list[Any], arguments: dict[str, Any]) -> bool:
+    try:
+        signature.bind(*inputs, **arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _source(node: ir.Node) -> Source:
+    """A node that has no name goes by that of its first output."""
+    names = (node.name, *(value.name for value in node.outputs))
+    return Source(next(filter(None, names), ""), node.op_type)
+
+
+def _attributes(node: ir.Node, frame: Frame) -> Iterator[tuple[str, ir.Attr]]:
+    for name, attribute in node.attributes.items():
+        found = (
+            frame.attributes.get(attribute.ref_attr_name or "") if attribute.is_ref() else attribute
+        )
+        if found is not None and name not in _MEANINGLESS_ATTRIBUTES:
+            yield name, found
+
+
+def _stop_at_certain_failure(nodes: Sequence[Any]) -> None:
+    """Inside a body `require` does not raise, but what follows a certain failure has no types."""
+    for node in nodes:
+        if isinstance(node.primitive, Guard) and node.primitive.condition == 0:
+            raise node.primitive.failure.exception()

@@ -1,0 +1,120 @@
+"""From a file, bytes or a proto to a sorted model, and from its tensors to arrays."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from firesteel.errors import FileError, ModelError, OptionError
+
+Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+
+
+def load(model: Model) -> tuple[ir.Model, Path | None]:
+    """The model, with its nodes in an order that can run, and its path if it has one."""
+    path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    what = repr(str(model)) if path else "the model"
+    if isinstance(model, onnx.ModelProto):
+        proto = model
+    elif isinstance(model, bytes | bytearray | memoryview):
+        proto = _parse(bytes(model), what)
+    elif path:
+        try:
+            proto = _parse(path.read_bytes(), what)
+        except OSError as error:
+            raise FileError(f"cannot read {what}: {error.strerror}") from None
+    else:
+        raise OptionError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
+    # Protobuf takes an empty file, and one that is cut between two fields, for a valid message.
+    if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
+        raise ModelError(f"{what} is not a whole ONNX model: it has no outputs or no opset")
+    try:
+        loaded = ir.serde.deserialize_model(_without_sparse_tensors(proto))
+        loaded.graph.sort()
+    except (ir.serde.SerdeError, ValueError, TypeError, IndexError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ModelError(f"{what} is not a valid ONNX model: {cause}") from error
+    return loaded, path
+
+
+def _parse(data: bytes, what: str) -> onnx.ModelProto:
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{what} is a Git LFS pointer, not the model. Run `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        message = "is not an ONNX model, or is truncated, damaged or nested too deeply"
+        raise ModelError(f"{what} {message} ({error})") from None
+
+
+def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    found = [graph]
+    for each in found:
+        found += [a.g for node in each.node for a in node.attribute if a.type == a.GRAPH]
+    return found
+
+
+def _sparse_attributes(graph: onnx.GraphProto) -> list[onnx.AttributeProto]:
+    return [a for node in graph.node for a in node.attribute if a.name == "sparse_value"]
+
+
+def _without_sparse_tensors(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx_ir has no sparse tensors, so it gets a copy in which they are dense."""
+    if not any(g.sparse_initializer or _sparse_attributes(g) for g in _graphs(proto.graph)):
+        return proto
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    for graph in _graphs(copy.graph):
+        graph.initializer.extend(map(_dense, graph.sparse_initializer))
+        del graph.sparse_initializer[:]
+        for attribute in _sparse_attributes(graph):
+            attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+    return copy
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = (array(ir.tensor(part), None) for part in (sparse.values, sparse.indices))
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = (
+        values
+    )
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+
+
+def array(tensor: ir.TensorProtocol, model_path: Path | None) -> np.ndarray:
+    """A tensor's contents. External data is mapped, not copied, and strings become `str`."""
+    try:
+        if isinstance(tensor, ir.ExternalTensor):
+            return _external(tensor, model_path)
+        if isinstance(tensor, ir.StringTensor):
+            strings = [text.decode() for text in tensor.string_data()]
+            return np.array(strings, object).reshape(tensor.shape.numpy())
+        return tensor.numpy()
+    except (ValueError, TypeError, AssertionError, OverflowError) as error:
+        raise ModelError(f"the tensor {tensor.name!r} is damaged or truncated: {error}") from error
+
+
+def _external(tensor: ir.ExternalTensor, model_path: Path | None) -> np.ndarray:
+    what = f"the tensor {tensor.name!r} is stored in {str(tensor.location)!r}"
+    if model_path is None:
+        raise FileError(f"{what}, which can only be found if the model is read from its path")
+    # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    named = Path(os.path.normpath(folders[0] / tensor.location))
+    real = named.resolve()
+    if not named.is_relative_to(folders[0]) or not any(map(real.is_relative_to, folders)):
+        raise ModelError(f"{what}, which is outside the model's folder")
+    shape = ir.Shape(tensor.shape.dims)
+    checked = ir.ExternalTensor(
+        real, tensor.offset, tensor.length, tensor.dtype, shape=shape, name=tensor.name
+    )
+    try:
+        return checked.numpy()
+    except OSError as error:
+        raise FileError(f"{what}, which cannot be read: {error.strerror}") from None

@@ -1,0 +1,85 @@
+"""Activation functions. Each computes a 16-bit float in float32, and rounds once."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from firesteel import dtypes
+from firesteel.graph import Value
+from firesteel.ops.elementwise import (
+    cast,
+    clip,
+    erf,
+    exp,
+    log,
+    maximum,
+    minimum,
+    sigmoid,
+    tanh,
+    where,
+    widen,
+)
+
+# From here on, tanh(softplus(x)) is 1 even in float64.
+_MISH_IS_LINEAR = 20
+
+
+def in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Widen the 16-bit operands of a function, and give its result the first operand's type."""
+
+    @wraps(function)
+    def widened(*operands: Any, **options: Any) -> Value:
+        wide = (widen(x) if isinstance(x, Value) else x for x in operands)
+        result = function(*wide, **options)
+        return cast(result, operands[0].dtype) if dtypes.is_half(operands[0].dtype) else result
+
+    return widened
+
+
+@in_float32
+def leaky_relu(x: Value, slope: Value | float) -> Value:
+    return where(x < 0, x * slope, x)
+
+
+@in_float32
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    return where(x < 0, (exp(x) - 1) * alpha, x)
+
+
+@in_float32
+def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    return clip(x * alpha + beta, 0, 1)
+
+
+@in_float32
+def swish(x: Value, alpha: float = 1.0) -> Value:
+    return x * sigmoid(x if alpha == 1 else x * alpha)
+
+
+@in_float32
+def gelu(x: Value, approximate: bool = False) -> Value:
+    if approximate:
+        return x * 0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+@in_float32
+def softplus(x: Value) -> Value:
+    small = exp(-abs(x))
+    rounded = 1 + small
+    # The last term restores what `1 + small` rounded away, as log1p would at four times the cost.
+    return maximum(x, 0) + (log(rounded) - (rounded - 1 - small) / rounded)
+
+
+@in_float32
+def softsign(x: Value) -> Value:
+    return x / (1 + abs(x))
+
+
+@in_float32
+def mish(x: Value) -> Value:
+    """`x * tanh(softplus(x))`, with one exponential."""
+    grown = exp(minimum(x, _MISH_IS_LINEAR))
+    numerator = grown * (grown + 2)
+    return x * (numerator / (numerator + 2))

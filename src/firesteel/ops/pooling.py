@@ -1,0 +1,63 @@
+"""Pools over `[N, C, *space]`. Each is a reduction of sliding windows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from firesteel import dtypes, symbolic
+from firesteel.graph import Value
+from firesteel.graph.products import Window
+from firesteel.ops import views
+from firesteel.ops.elementwise import cast, equal, is_nan, where, widen
+from firesteel.ops.reductions import reduce
+from firesteel.ops.sizes import iota
+from firesteel.symbolic import Dim
+
+
+def overhanging(window: Window) -> Window:
+    """The window whose number of places is rounded up, short of starting in the padding."""
+    return replace(
+        window, after=symbolic.minimum(window.after + window.stride - 1, window.span - 1)
+    )
+
+
+def pool(function: str, x: Value, sliding: Sequence[Window], fill: float = 0) -> Value:
+    windows = views.windows(x, sliding, fill)
+    return reduce(function, windows, range(x.rank, windows.rank))
+
+
+def max_pool(x: Value, sliding: Sequence[Window]) -> Value:
+    return pool("max", x, sliding, dtypes.extremes(x.dtype)[0])
+
+
+def max_pool_offsets(x: Value, sliding: Sequence[Window]) -> Value:
+    """The row-major offset in `x` of the first greatest element of each window."""
+    nowhere = dtypes.extremes(dtypes.INT64)[1]
+    offsets = iota(x.shape, symbolic.flatten(symbolic.axes(x.shape), x.shape))
+    windows = views.windows(x, sliding)
+    taps = range(x.rank, windows.rank)
+    is_best = equal(windows, views.unsqueeze(max_pool(x, sliding), taps)) | is_nan(windows)
+    return reduce("min", where(is_best, views.windows(offsets, sliding, nowhere), nowhere), taps)
+
+
+def average_pool(
+    x: Value, sliding: Sequence[Window], counted: Sequence[Window] | None = None
+) -> Value:
+    """The mean of each window. Padding does not count, except for that of `counted`."""
+    totals = pool("add", widen(x), sliding)
+    places = symbolic.axes(totals.shape)[2:]
+    count: Value | int = 1
+    for axis, (window, n, at) in enumerate(zip(sliding, x.shape[2:], places, strict=True)):
+        before, after = (counted[axis].before, counted[axis].after) if counted else (0, 0)
+        if (before, after) == (window.before, window.after):
+            count = count * window.size
+        else:
+            taps = _taps_between(window, at, -before, n + after)
+            count = count * iota(totals.shape, taps, totals.dtype)
+    return cast(totals / count, x.dtype)
+
+
+def _taps_between(window: Window, place: Dim, start: Dim, stop: Dim) -> Dim:
+    origin = window.source(place, 0)
+    first = symbolic.maximum(symbolic.ceil_div(start - origin, window.dilation), 0)
+    end = symbolic.minimum(symbolic.ceil_div(stop - origin, window.dilation), window.size)
+    return symbolic.maximum(end - first, 0)
