@@ -20,7 +20,9 @@ def spread(parameter: Value, shape: Sequence[Dim], axis: int, block: int = 0) ->
 
     It has one element, or one for each position along `axis`, or one for each `block` of them.
     """
-    if parameter.size == 1 and not (block and parameter.rank):
+    # The default axis is 1, which a vector lacks, so there it can only mean the whole tensor.
+    is_single = parameter.size == 1 or len(shape) == axis == 1
+    if is_single and not (block and parameter.rank):
         return views.reshape(parameter, ())
     axis = views.normalize_axis(axis, len(shape))
     if block < 0 or parameter.rank != (len(shape) if block else 1):

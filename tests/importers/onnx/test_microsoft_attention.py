@@ -39,6 +39,13 @@ def test_attention_with_a_past(queries, past):
     compare(*node("Attention", inputs, free=["x", "past", "mask"], **options))
 
 
+@pytest.mark.parametrize("penalty", [-2.0, float(np.finfo(np.float32).min)])
+def test_a_causal_query_that_sees_only_padding(penalty):
+    inputs = {"x": random(2, 3, 8), "w": random(8, 24) / 3, "bias": random(24)}
+    inputs["mask"] = ints([[0, 0, 1], [1, 1, 1]])
+    compare(*node("Attention", inputs, num_heads=2, unidirectional=1, mask_filter_value=penalty))
+
+
 def test_quantized_attention():
     x, w = (np.uint8(128 + 30 * random(*shape)) for shape in ((2, 3, 8), (8, 24)))
     inputs = {"x": x, "w": w, "bias": random(24), "x_scale": np.float32(0.02)}

@@ -20,7 +20,9 @@ def test_a_sequence_of_known_length_needs_no_host_operator():
             two = SequenceInsert(one, b, first)
             three = SequenceInsert(two, b)
             rest = SequenceErase(three)
-            doubled = SequenceMap<body = f (x) => (z) { z = Add(x, x) }>(rest)
+            doubled = SequenceMap<body = f (float[?, 3] x) => (float[?, 3] z) {
+                z = Add(x, x)
+            }>(rest)
             y = ConcatFromSequence<axis = 0>(doubled)
             count = SequenceLength(three)
         }""",
@@ -60,7 +62,9 @@ def test_a_map_over_a_number_of_rows_that_is_free():
     model = parse(
         """g (float[n, 3] x, float[3] b) => (float[3, n] y) {
             rows = SplitToSequence<keepdims = 0>(x)
-            sums = SequenceMap<body = f (r, c) => (z) { z = Add(r, c) }>(rows, b)
+            sums = SequenceMap<body = f (float[3] r, float[3] c) => (float[3] z) {
+                z = Add(r, c)
+            }>(rows, b)
             y = ConcatFromSequence<axis = -1, new_axis = 1>(sums)
         }"""
     )

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from firesteel import dtypes, ops, symbolic
 from firesteel.errors import UnsupportedError
 from firesteel.graph import Value, builder
@@ -54,14 +56,17 @@ def _attend_with_padding(
     mask_filter_value: float = -10000.0,
 ) -> attention.Attended:
     queries, keys, wide = q.shape[2], k.shape[2], dtypes.accumulator(q.dtype)
-    if mask is not None:
-        # Padding is only unlikely, not impossible: a sample that is all padding stays finite.
-        unpadded = _unpadded(mask, (*q.shape[:3], keys))
-        penalty = ops.where(unpadded, ops.constant(0, wide), mask_filter_value)
-        bias = penalty if bias is None else penalty + ops.cast(bias, wide)
     # A single query sees every key, even those that do not come from a past.
     offset = symbolic.select(symbolic.equal(queries, 1), keys, past)
     visible = attention.band(queries, keys, offset, None, 0 if unidirectional else None)
+    if mask is not None:
+        # Every penalty is finite, so a query that sees only padding still gives numbers. They are
+        # ONNX Runtime's only if later keys get the lowest float, which padding may also have.
+        unpadded = _unpadded(mask, (*q.shape[:3], keys))
+        penalty = ops.where(unpadded, ops.constant(0, wide), mask_filter_value)
+        if visible is not None:
+            penalty, visible = ops.where(visible, penalty, float(np.finfo(np.float32).min)), None
+        bias = penalty if bias is None else penalty + ops.cast(bias, wide)
     return attention.attend(q, k, v, scale=scale or None, bias=bias, visible=visible)
 
 
