@@ -1,0 +1,140 @@
+"""Numeric operators of the domain for classical machine learning."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from firesteel import dtypes, ops, symbolic
+from firesteel.errors import UnsupportedError
+from firesteel.graph import Value, builder
+from firesteel.importers.onnx.operands import invalid
+from firesteel.importers.onnx.registry import operator
+from firesteel.symbolic import Dim
+
+classical = partial(operator, domain="ai.onnx.ml")
+
+# For each mode of a tree's node: whether it holds for a feature below, at and above the split.
+_OUTCOMES = np.array(
+    [[1, 1, 0], [1, 0, 0], [0, 1, 1], [0, 0, 1], [0, 1, 0], [1, 0, 1], [0] * 3], bool
+)
+_MEMBER = 6
+_AGGREGATES = ("mean", "add", "min", "max")
+
+
+@classical("ArrayFeatureExtractor")
+def array_feature_extractor(x: Value, indices: Value) -> Value:
+    return ops.take(x[None] if x.rank == 1 else x, ops.reshape(indices, [indices.size]), -1)
+
+
+@classical("Binarizer")
+def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
+    number = x if dtypes.is_float(x.dtype) else ops.cast(x, dtypes.FLOAT64)
+    return ops.cast(number > threshold, x.dtype)
+
+
+@classical("TreeEnsemble")
+def tree_ensemble(
+    x: Value,
+    *,
+    tree_roots: Sequence[int],
+    nodes_featureids: Sequence[int],
+    nodes_modes: np.ndarray,
+    nodes_splits: np.ndarray,
+    nodes_truenodeids: Sequence[int],
+    nodes_trueleafs: Sequence[int],
+    nodes_falsenodeids: Sequence[int],
+    nodes_falseleafs: Sequence[int],
+    leaf_targetids: Sequence[int],
+    leaf_weights: np.ndarray,
+    n_targets: int,
+    nodes_missing_value_tracks_true: Sequence[int] | None = None,
+    nodes_hitrates: np.ndarray | None = None,
+    membership_values: np.ndarray | None = None,
+    aggregate_function: int = 1,
+    post_transform: int = 0,
+) -> Value:
+    """Every row walks down every tree at once. A position below zero is the leaf `~position`."""
+    count, leaves = len(nodes_featureids), len(leaf_targetids)
+    (batch, width), features = x.shape, ops.widen(x)
+    ids = np.array([nodes_falsenodeids, nodes_truenodeids], np.int64).T
+    is_leaf = np.array([nodes_falseleafs, nodes_trueleafs], bool).T
+    _check_ids("a node", [*tree_roots, *ids[~is_leaf]], count)
+    _check_ids("a leaf", ids[is_leaf].tolist(), leaves)
+    _check_ids("a mode", nodes_modes.tolist(), len(_OUTCOMES))
+    _check_ids("a target", leaf_targetids, n_targets)
+    _check_ids("a feature", nodes_featureids, symbolic.MAX_SIZE)
+    needed = max(nodes_featureids) + 1
+    ops.require(symbolic.at_least(width, needed), f"the trees need {needed} features, not ", width)
+    children = np.where(is_leaf, ~ids, ids).reshape(count, 2)
+    missing = np.reshape(nodes_missing_value_tracks_true or [0] * count, count).astype(bool)
+    outcomes = np.column_stack([_OUTCOMES[nodes_modes], missing])
+    # For each node, where to go if its feature is below, at or above the split, or is missing.
+    moves = ops.constant(np.take_along_axis(children, outcomes.astype(int), 1))
+    splits = ops.constant(nodes_splits.reshape(count), features.dtype)
+    members = _members(nodes_modes, membership_values).astype(features.dtype)
+    rows, _ = ops.positions((batch, len(tree_roots)))
+
+    def descend(_: Dim, carried: list[Value]) -> tuple[Dim, Sequence[Value], Sequence[Value]]:
+        (position,) = carried
+        node = ops.maximum(position, 0)
+        value = ops.gather(features, rows, ops.gather(ops.constant(nodes_featureids, int), node))
+        split = ops.gather(splits, node)
+        side = ops.where(value < split, 0, ops.where(value <= split, 1, 2))
+        child = ops.gather(moves, node, ops.where(ops.is_nan(value), 3, side))
+        if members.size:
+            found = ops.equal(ops.take_unchecked(ops.constant(members), node, 0), value[..., None])
+            taken = ops.gather(ops.constant(children[:, 1]), node)
+            child = ops.where(ops.reduce_max(found, -1), taken, child)
+        return 1, [ops.where(position < 0, position, child)], []
+
+    roots = ops.broadcast_to(ops.constant(tree_roots, dtypes.INT64), rows.shape)
+    leaf = ~ops.loop(_depth(tree_roots, children), [roots], descend)[0][0]
+    weights = ops.gather(ops.constant(leaf_weights.reshape(leaves), features.dtype), leaf)
+    targets = ops.gather(ops.constant(leaf_targetids, dtypes.INT64), leaf)
+    _check_ids("the aggregate function", [aggregate_function], len(_AGGREGATES))
+    scores = _aggregate(_AGGREGATES[aggregate_function], weights, targets, n_targets)
+    return ops.cast(_post_transform(scores, post_transform), x.dtype)
+
+
+def _check_ids(what: str, ids: Sequence[int], count: int) -> None:
+    if wrong := [n for n in ids if not 0 <= n < count]:
+        raise invalid(f"{what} has the invalid id {wrong[0]}")
+
+
+def _depth(roots: Sequence[int], children: np.ndarray) -> int:
+    level = np.array(roots, np.int64)
+    for depth in range(len(children) + 1):
+        if level.size == 0:
+            return depth
+        level = np.unique(children[level])
+        level = level[level >= 0]
+    raise invalid("a tree has a cycle")
+
+
+def _members(modes: np.ndarray, values: np.ndarray | None) -> np.ndarray:
+    """For each node, the values that it tests for. NaN, which equals nothing, fills the rest."""
+    values = np.empty(0) if values is None else values.astype(np.float64)
+    sets = np.split(values, np.flatnonzero(np.isnan(values)) + 1)
+    table = np.full((len(modes), max(map(len, sets))), np.nan)
+    for n, node in enumerate(np.flatnonzero(modes == _MEMBER)):
+        table[node, : len(sets[n])] = sets[n]
+    return table
+
+
+def _aggregate(function: str, weights: Value, targets: Value, count: int) -> Value:
+    """Combine `[rows, trees]` weights by target. One that no tree names scores zero."""
+    rows, _ = ops.positions(weights.shape)
+    zeros = ops.full((weights.shape[0], count), 0, weights.dtype)
+    if function in ("min", "max"):
+        start = ops.scatter(zeros, weights, rows, targets)
+        return ops.scatter(start, weights, rows, targets, function=function)
+    totals = ops.scatter(zeros, weights, rows, targets, function="add")
+    return totals / weights.shape[1] if function == "mean" else totals
+
+
+def _post_transform(scores: Value, kind: int) -> Value:
+    if kind not in range(3):
+        message = f"post_transform {kind} is not supported, only NONE, SOFTMAX and LOGISTIC"
+        raise builder.failure(UnsupportedError, message).exception()
+    return scores if kind == 0 else ops.softmax(scores) if kind == 1 else ops.sigmoid(scores)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from firesteel import errors
+from tests.onnx_models import assert_close, compare, one_node, random, run
+
+
+def test_gather_nd_with_free_sizes_and_negative_indices():
+    inputs = {"x": random(2, 3, 4, 5), "i": np.int64([[[-1], [0]], [[2], [-3]]])}
+    compare(*one_node("GatherND", inputs, free=["x"], batch_dims=1))
+
+
+def test_gather_elements_from_a_larger_tensor():
+    inputs = {"x": random(4, 5), "i": np.int32([[-1, 0], [4, 2]])}
+    compare(*one_node("GatherElements", inputs, free=inputs, axis=1))
+
+
+@pytest.mark.parametrize("index", [3, -4])
+@pytest.mark.parametrize("operator", ["GatherElements", "GatherND", "ScatterElements", "ScatterND"])
+def test_an_index_out_of_range_is_an_error(operator, index):
+    inputs = {"x": random(3), "i": np.int64([[index]] if "ND" in operator else [index])}
+    updates = {"u": random(1)} if "Scatter" in operator else {}
+    with pytest.raises(errors.DataError, match=f"index {index} from input 'i'"):
+        run(*one_node(operator, inputs | updates))
+
+
+def test_no_updates_leave_the_data_as_it_is():
+    inputs = {"x": random(3, 2), "i": np.zeros((0, 1), np.int64), "u": random(0, 2)}
+    assert_close(run(*one_node("ScatterND", inputs, free=["x", "u"])), [inputs["x"]])
+
+
+def test_updates_must_have_the_addressed_shape():
+    inputs = {"x": random(3, 2), "i": np.int64([[0]]), "u": random(1, 1)}
+    with pytest.raises(errors.ShapeError, match="the update tensor"):
+        run(*one_node("ScatterND", inputs, free=["u"]))
+
+
+def test_half_floats_are_summed_in_float32():
+    inputs = {"x": np.float16([2048]), "i": np.int64([0] * 4), "u": np.float16([1] * 4)}
+    assert run(*one_node("ScatterElements", inputs, reduction="add"))[0] == 2052
+
+
+def test_an_integer_mean_rounds_down_and_does_not_overflow():
+    big = 2**63 - 1
+    inputs = {"x": np.int64([big, -1]), "i": np.int64([0, 0, 1]), "u": np.int64([big, big, -2])}
+    (y,) = run(*one_node("ScatterElements", inputs, reduction="mean"))
+    assert y.tolist() == [big, -2]
+
+
+def test_a_cache_cannot_be_written_past_its_end():
+    inputs = {"cache": random(1, 4, 2), "new": random(1, 2, 2), "at": np.int64([3])}
+    with pytest.raises(errors.DataError, match="2 steps at 3 in a cache of 4"):
+        run(*one_node("TensorScatter", inputs, opset=24, free=["new"]))
+    (y,) = run(*one_node("TensorScatter", inputs, opset=24, free=inputs, mode="circular"))
+    assert_close(y[0, [3, 0]], inputs["new"][0])
+
+
+@pytest.mark.parametrize(("opset", "last"), [(9, 0), (11, 1)])
+def test_one_hot_wraps_negative_indices_from_opset_11(opset, last):
+    inputs = {"i": np.int64([-1, 1, 7]), "depth": np.float32(3), "values": np.int32([0, 1])}
+    (y,) = run(*one_node("OneHot", inputs, opset=opset, constant=["depth"], free=["i"]))
+    assert y.tolist() == [[0, 0, last], [0, 1, 0], [0, 0, 0]]
+
+
+def test_reverse_sequence_checks_its_lengths():
+    inputs = {"x": random(4, 3, 2), "n": np.int64([0, 4, 2])}
+    compare(*one_node("ReverseSequence", inputs, free=inputs))
+    with pytest.raises(errors.DataError, match="length of 5"):
+        run(*one_node("ReverseSequence", inputs | {"n": np.int64([0, 5, 2])}))
