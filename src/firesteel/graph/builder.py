@@ -4,11 +4,11 @@ so that every stage gets them and no new symbol is made for a size that already 
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ class Builder:
     known: ChainMap[Hashable, Any] = field(default_factory=ChainMap)
     serial: Iterator[int] = field(default_factory=itertools.count)
     source: Source = field(default_factory=Source)
+    readers: Counter[Value] = field(default_factory=Counter)  # Known only during a rewrite.
+    trips: tuple[Symbol, ...] = ()  # The counters of the loops around this graph.
 
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -43,11 +45,12 @@ def current() -> Builder:
 
 
 @contextmanager
-def building(graph: Graph, *, body: bool = False) -> Iterator[Graph]:
+def building(graph: Graph, *, body: bool = False, trip: Symbol | None = None) -> Iterator[Graph]:
     """Make `graph` the one that nodes are added to. A body sees the graph around it."""
     if body:
         outer = current()
-        builder = Builder(graph, outer.known.new_child(), outer.serial, outer.source)
+        trips = outer.trips if trip is None else (*outer.trips, trip)
+        builder = replace(outer, graph=graph, known=outer.known.new_child(), trips=trips)
     else:
         builder = Builder(graph)
     token = _current.set(builder)

@@ -23,7 +23,8 @@ def concrete(shape: Sequence[Dim], sizes: Sizes) -> tuple[int, ...]:
 def _on_grid(dims: Sequence[Dim], shape: Shape, sizes: Sizes) -> list[np.ndarray]:
     """Evaluate expressions over the axes of `shape`, at every position."""
     extents = concrete(shape, sizes)
-    known = {**sizes, **dict(zip(symbolic.axes(shape), np.indices(extents, sparse=True)))}
+    grid = np.indices(extents, sparse=True)
+    known = {**sizes, **dict(zip(symbolic.axes(shape), grid, strict=True))}
     return [np.broadcast_to(symbolic.evaluate(dim, known), extents) for dim in dims]
 
 
@@ -73,14 +74,15 @@ class View(Primitive):
         shape = concrete(self.shape, sizes)
         if 0 in shape:
             return [np.empty(shape, x.dtype)]
-        for source in (lambda: x, lambda: x.copy()):
-            array = source()
+        for is_dense in (False, True):
+            array = np.require(x, requirements="C") if is_dense else x
             offset = sum(i * step for i, step in zip(self.index, array.strides, strict=True))
             if form := symbolic.affine(offset, symbolic.axes(self.shape)):
                 known = {**sizes, **dict.fromkeys(symbolic.axes(self.shape), 0)}
                 corner = array[(*(slice(i, i + 1) for i in concrete(self.index, known)), ...)]
                 strided = np.lib.stride_tricks.as_strided
-                raw = corner.view(f"V{x.itemsize}")  # It cannot describe ml_dtypes' types.
+                # That function cannot describe ml_dtypes' types.
+                raw = corner if x.dtype.hasobject else corner.view(f"u{x.itemsize}")
                 return [strided(raw, shape, concrete(form[1], sizes)).view(x.dtype)]
         return [x[tuple(_on_grid(self.index, self.shape, sizes))]]
 

@@ -1,6 +1,6 @@
 """Passes rebuild a graph node by node, so each also folds constants and merges equal nodes."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeAlias
@@ -22,8 +22,14 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     return prune(result)
 
 
+def is_shared(value: Value) -> bool:
+    """For a rule: whether several nodes read this value, so that absorbing it repeats its work."""
+    return builder.current().readers[value] > 1
+
+
 def _copy(old: Graph, new: Graph, rules: Sequence[Rule], values: ChainMap[Value, Value]) -> None:
     new.inputs = list(old.inputs)
+    readers = Counter([*(value for node in old.nodes for value in set(node.reads)), *old.outputs])
     for node in old.nodes:
         primitive: Any = node.primitive
         inputs = [values.get(value, value) for value in node.inputs]
@@ -37,6 +43,7 @@ def _copy(old: Graph, new: Graph, rules: Sequence[Rule], values: ChainMap[Value,
         for before, after in zip(node.outputs, results, strict=True):
             assert before.type == after.type, f"a rule turned {before} into {after}"
             values[before] = after
+            builder.current().readers[after] += readers[before] - (after in inputs)
     new.outputs = [values.get(value, value) for value in old.outputs]
 
 

@@ -8,6 +8,7 @@ object and `==` asks "provably equal?". A condition is a `Dim` whose value is 0 
 from firesteel.symbolic.analysis import (
     Arithmetic,
     affine,
+    call_on_numbers,
     calls,
     evaluate,
     hint,
@@ -53,6 +54,7 @@ __all__ = [
     "at_least",
     "axes",
     "bounds",
+    "call_on_numbers",
     "calls",
     "ceil_div",
     "clamp",

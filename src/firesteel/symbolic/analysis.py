@@ -43,12 +43,12 @@ _EXPRESSIONS: dict[str, Callable[..., Dim]] = {
 }
 
 
-def _numbers(call: Call, arguments: list[Any]) -> Any:
+def call_on_numbers(call: Call, arguments: list[Any]) -> Any:
     plain = all(isinstance(argument, int) for argument in arguments)
     return (_EXPRESSIONS if plain else _NUMBERS)[call.function](*arguments)
 
 
-def evaluate(dim: Dim, known: dict[Any, Any], arithmetic: Arithmetic = _numbers) -> Any:
+def evaluate(dim: Dim, known: dict[Any, Any], arithmetic: Arithmetic = call_on_numbers) -> Any:
     """The value of `dim`, for symbols bound to anything with `+` and `*`: by default, to
     integers or arrays. The value of each part is added to `known`."""
     if not isinstance(dim, Expr):

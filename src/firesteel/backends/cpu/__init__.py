@@ -1,0 +1,1 @@
+"""The CPU back end: kernels in our own language, compiled by LLVM."""

@@ -1,0 +1,207 @@
+"""Attention. A task keeps the scores of a few queries in cache, from their product with the keys,
+through the softmax, to their product with the values. The score matrix is never stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firesteel import lang, symbolic
+from firesteel.backends.cpu import microkernel
+from firesteel.backends.cpu.elements import Scope, sweep
+from firesteel.backends.cpu.epilogue import Epilogue
+from firesteel.backends.cpu.microkernel import Shape
+from firesteel.backends.cpu.targets import Target
+from firesteel.dtypes import FLOAT32
+from firesteel.graph import Primitive, Value, emit, terms
+from firesteel.graph.core import Sizes, Type
+from firesteel.graph.products import Attention
+from firesteel.graph.terms import Term
+from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
+from firesteel.schedule.plan import Kernel, Strided, extent
+from firesteel.symbolic import Dim
+
+# Enough to reuse a panel of keys, and few enough for their scores to stay in cache.
+_QUERIES = 24
+
+
+@dataclass(frozen=True)
+class PackedAttention(Primitive):
+    """`Attention` whose keys and values have been through `microkernel.pack`."""
+
+    attention: Attention
+    features: Dim
+    key_tile: Shape
+    value_tile: Shape
+
+    takes_epilogue = True
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].dtype, (*inputs[0].shape[:-1], self.features))]
+
+    def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        q, k, v, *extras = inputs
+        keys = microkernel.unpack(k, v.shape[-2])
+        values = microkernel.unpack(v, symbolic.evaluate(self.features, sizes))
+        return self.attention.evaluate(sizes, q, keys, values, *extras)
+
+    def inlines(self, operand: int) -> bool:
+        return self.attention.inlines(operand)
+
+
+def lower(attention: Attention, inputs: Sequence[Value], target: Target) -> Value:
+    q, k, v, *extras = inputs
+    tiles = [microkernel.choose(target, FLOAT32, x.shape[-1]) for x in (k, v)]
+    packed = (microkernel.pack(x, tile.width) for x, tile in zip((k, v), tiles, strict=True))
+    return emit(PackedAttention(attention, v.shape[-1], *tiles), q, *packed, *extras)
+
+
+def generate(spec: Kernel, target: Target) -> Dim:
+    q, _, v = (x for x in spec.operands if isinstance(x, Strided))
+    assert isinstance(primitive := spec.primitive, PackedAttention)
+    _tasks(spec, primitive, Scope(target))
+    pairs = symbolic.product(q.shape[:-1]) * v.shape[-2]
+    return pairs * (q.shape[-1] + primitive.features + 32) // (2 * primitive.key_tile.lanes)
+
+
+def _score(
+    spec: Kernel, primitive: PackedAttention, shape: Sequence[Dim], position: Sequence[Dim]
+) -> Term:
+    """The score at a position, in terms of argument 0 alone."""
+    changes = dict(zip(symbolic.axes(shape, "s"), position, strict=True))
+    extras = terms.substitute([x for x in spec.operands if isinstance(x, Term)], changes)
+
+    def fill_in(term: Term) -> Term:
+        return extras[term.detail - 1] if term.kind == "argument" and term.detail else term
+
+    return terms.transform([primitive.attention.score], fill_in)[0]
+
+
+@kernel
+def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
+    q, k, v = (x for x in spec.operands if isinstance(x, Strided))
+    *lead, queries, depth = q.shape
+    keys, key_tile, value_tile = v.shape[-2], primitive.key_tile, primitive.value_tile
+    whole_tiles = math.lcm(key_tile.rows, value_tile.rows)
+    block_rows = max(_QUERIES // whole_tiles, 1) * whole_tiles
+    extents = (*lead, symbolic.ceil_div(queries, block_rows))
+    task = symbolic.index("task", symbolic.product(extents))
+    *head, block = symbolic.unflatten(task, extents)
+    query, key, column = map(
+        symbolic.index, ("query", "key", "column"), (queries, keys, primitive.features)
+    )
+    score = _score(spec, primitive, (*lead, queries, keys), (*head, query, key))
+    epilogue = Epilogue(spec, (*head, query, column), column, value_tile.lanes)
+    stride = (
+        k.shape[-3] * key_tile.width + lang.CACHE_LINE // 4
+    )  # Rows fall in different cache sets.
+    scores = lang.scratch(FLOAT32, block_rows * stride)
+    scales, sums = (
+        lang.local(FLOAT32, block_rows),
+        lang.local(FLOAT32, value_tile.rows * value_tile.width),
+    )
+
+    for number in parallel(symbolic.product(extents)):
+        here = scope.at({task: number})
+        first = here.size(block * block_rows)
+        count = lang.minimum(lang.number(queries - first), block_rows)
+        own_queries = here.pointer(q, (*head, block * block_rows, 0))
+        own_keys, own_values = (here.pointer(x, (*head, 0, 0, 0)) for x in (k, v))
+        for panel in range(k.shape[-3]):
+            for top in range(0, count, key_tile.rows):
+                left = (own_queries + top * q.strides[-2], q.strides[-2], count - top)
+                result = scores + (top * stride + panel * key_tile.width)
+                _tile(
+                    key_tile,
+                    queries,
+                    *left,
+                    own_keys + panel * k.strides[-3],
+                    k.strides[-2],
+                    depth,
+                    result,
+                    stride,
+                )
+        for i in range(count):
+            scales[i] = _softmax(
+                here.at({query: first + i}), key, score, scores + i * stride, primitive
+            )
+        for panel in range(v.shape[-3]):
+            for top in range(0, count, value_tile.rows):
+                left = (scores + top * stride, stride, count - top)
+                _tile(
+                    value_tile,
+                    queries,
+                    *left,
+                    own_values + panel * v.strides[-3],
+                    v.strides[-2],
+                    keys,
+                    sums,
+                    value_tile.width,
+                )
+                for i in range(lang.minimum(count - top, value_tile.rows)):
+                    read = _scaled(sums + i * value_tile.width, scales[top + i])
+                    epilogue.finish(
+                        here.at({query: first + top + i}),
+                        panel * value_tile.width,
+                        value_tile.width,
+                        read,
+                    )
+
+
+def _scaled(row: Pointer, scale: lang.Number) -> Callable[[Any, int], lang.Number]:
+    return lambda offset, lanes: row.load(offset, lanes) * scale
+
+
+def _tile(
+    tile: Shape,
+    total: Dim,
+    left: Pointer,
+    left_stride: Dim,
+    count: Any,
+    panel: Pointer,
+    panel_stride: Dim,
+    depth: Dim,
+    result: Pointer,
+    stride: Dim,
+) -> None:
+    def accumulate(sums: Registers) -> None:
+        rows = [left + lang.minimum(count - 1, i) * left_stride for i in unroll(sums.shape[0])]
+        microkernel.add_products(tile, sums, rows, panel, panel_stride, depth)
+
+    microkernel.multiply(tile, tile.heights(total), count, accumulate, result, stride)
+
+
+@kernel
+def _softmax(
+    scope: Scope, key: Dim, score: Term, row: Pointer, primitive: PackedAttention
+) -> lang.Number:
+    """Turn a row of products into weights, and return what they must be scaled by to sum to 1."""
+    lanes, keys = primitive.key_tile.lanes, extent(key)
+    padded = symbolic.ceil_div(keys, lanes) * lanes
+    top = lang.Variable(lang.splat(-math.inf, lanes))
+
+    def rate(inner: Scope, first: Any) -> None:
+        inner.values[terms.argument(0, FLOAT32)] = row.load(first, inner.lanes)
+        scores = lang.splat(inner.value(score), lanes)
+        mask = lang.first_lanes(1, lanes) if keys == 1 else inner.mask
+        scores = scores if mask is None else lang.select(mask, scores, -math.inf)
+        row.store(first, scores)
+        top.set(lang.maximum(top.get(), scores))
+
+    sweep(scope, key, 0, keys, [lanes], rate, pads_tail=True)
+    highest, totals = lang.across(lang.maximum, top.get()), lang.splat(0.0, lanes)
+    for first in range(0, padded, lanes):
+        weights = lang.math.exp_nonpositive(row.load(first, lanes) - highest)
+        row.store(first, weights)
+        totals += weights
+    total = lang.across(lang.Number.__add__, totals)
+    if primitive.attention.zeroes_nan:
+        if total != total:
+            total = lang.number(1.0)
+            for first in range(0, padded, lanes):
+                row.store(first, lang.splat(0.0, lanes))
+    return 1.0 / lang.maximum(total, 1.0)  # It is less than 1 only when there are no keys.

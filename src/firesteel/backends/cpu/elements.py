@@ -1,0 +1,231 @@
+"""Terms as vector code. Every kernel's generated parts come through here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from firesteel import dtypes, lang, symbolic
+from firesteel.backends.cpu import arithmetic
+from firesteel.backends.cpu.targets import Target
+from firesteel.backends.program import FAILURE_RECORD, Slot
+from firesteel.format import abi
+from firesteel.graph import Failure, terms
+from firesteel.graph.core import VALUE
+from firesteel.graph.terms import Term
+from firesteel.lang import Number, Pointer, kernel
+from firesteel.schedule.plan import Strided
+from firesteel.symbolic import Call, Dim, Index
+
+
+def buffer(slot: int, dtype: np.dtype) -> Pointer:
+    return lang.pointer_argument(Slot(slot), arithmetic.in_memory(dtype))
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A point in a kernel's loops. Along one of them it may cover a vector of positions."""
+
+    target: Target
+    indices: dict[Any, Any] = field(default_factory=dict)  # For the vector, of its first lane.
+    values: dict[Term, Number] = field(default_factory=dict)
+    axis: Index | None = None
+    lanes: int = 1
+    mask: Number | None = None
+
+    def at(self, positions: Mapping[Any, Any]) -> Scope:
+        """The scope inside further loops."""
+        bound = {loop: at for loop, at in positions.items() if isinstance(loop, Index)}
+        return replace(self, indices={**self.indices, **bound}, values=dict(self.values))
+
+    def along(self, axis: Dim, first: Any, lanes: int, mask: Number | None = None) -> Scope:
+        """The scope of a vector. `first` is a multiple of `lanes`, rounded up to a power of 2."""
+        if not isinstance(axis, Index) or lanes == 1:
+            return self.at({axis: first})
+        return replace(self.at({axis: first}), axis=axis, lanes=lanes, mask=mask)
+
+    def size(self, dim: Dim) -> Any:
+        """The value of an expression in the first lane."""
+        return lang.size(dim, self.indices)
+
+    def pointer(self, operand: Strided, position: Sequence[Dim]) -> Pointer:
+        return buffer(operand.slot, operand.dtype) + self.size(operand.locate(position))
+
+    def value(self, term: Term) -> Number:
+        """A vector, or a scalar if the term is the same in every lane."""
+        if term not in self.values:
+            self.values[term] = getattr(self, f"_{term.kind}")(term)
+        return self.values[term]
+
+    def store(self, place: Term, value: Number) -> None:
+        memory = buffer(place.detail, place.dtype)
+        bits = lang.splat(arithmetic.to_memory(value, place.dtype, self.target), self.lanes)
+        offset, stride = self._address(place)
+        if stride == 1 or self.lanes == 1:
+            memory.store(offset, bits, self.mask)
+        else:
+            memory.scatter(self._offsets(offset, stride), bits, self.mask)
+
+    def _constant(self, term: Term) -> Number:
+        if dtypes.is_arithmetic(term.dtype):
+            return lang.number(np.asarray(terms.number(term)), arithmetic.in_register(term.dtype))
+        return lang.number(np.frombuffer(term.detail, arithmetic.in_memory(term.dtype))[0])
+
+    def _integer(self, term: Term) -> Number:
+        index = lang.number(self._in_lanes(term.indices[0], {}))
+        return arithmetic.apply("cast", term.dtype, dtypes.INT64, [index], self.target)
+
+    def _apply(self, term: Term) -> Number:
+        operands = [self.value(operand) for operand in term.operands]
+        source = term.operands[-1].dtype
+        return arithmetic.apply(term.detail, term.dtype, source, operands, self.target)
+
+    def _in_lanes(self, dim: Dim, picks: dict[Any, Number]) -> Any:
+        """The value of an expression in each lane."""
+        moving: dict[Any, Any] = dict(picks)
+        if self.axis in symbolic.symbols(dim):
+            moving[self.axis] = self.indices[self.axis] + lang.lane_numbers(self.lanes)
+        if not moving:
+            return self.size(dim)
+        fixed = {d: x for d, x in self.indices.items() if moving.keys().isdisjoint(d.symbols)}
+        return lang.size(dim, fixed | moving)
+
+    def _address(self, load: Term) -> tuple[Any, Dim | None]:
+        """The first lane's offset and the stride between lanes, or else every lane's offset."""
+        (offset,) = load.indices
+        picks: dict[Any, Number] = {
+            terms.pick(n): self.value(x) for n, x in enumerate(load.operands)
+        }
+        stride = None if any(x.lanes > 1 for x in picks.values()) else self._stride(offset)
+        if stride is None or symbolic.symbols(stride) & picks.keys():
+            return self._in_lanes(offset, picks), None
+        return lang.size(offset, self.indices | picks if picks else self.indices), stride
+
+    def _stride(self, dim: Dim) -> Dim | None:
+        if self.axis is None:
+            return 0
+        if form := symbolic.affine(dim, [self.axis]):
+            return form[1][0]
+        # Within one aligned vector, a division by a multiple of its length is constant.
+        lane = symbolic.index("lane", self.lanes)
+        first = symbolic.symbol("vector") * (1 << (self.lanes - 1).bit_length())
+        form = symbolic.affine(symbolic.substitute(dim, {self.axis: first + lane}), [lane])
+        return form[1][0] if form and isinstance(form[1][0], int) else None
+
+    def _offsets(self, offset: Any, stride: Dim | None) -> Number:
+        if stride is None:
+            return lang.splat(offset, self.lanes)
+        return lang.lane_numbers(self.lanes) * self.size(stride) + offset
+
+    @kernel
+    def _load(self, term: Term) -> Number:
+        memory, lanes = buffer(term.detail, term.dtype), self.lanes
+        offset, stride = self._address(term)
+        if stride == 0:
+            bits = memory[offset]
+        elif stride == 1:
+            bits = memory.load(offset, lanes, self.mask)
+        elif stride == 2 and self.mask is None:
+            # The second load overlaps the first, so that it ends on the last element needed.
+            halves = memory.load(offset, lanes), memory.load(offset + lanes - 1, lanes)
+            bits = lang.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
+        elif stride is None or symbolic.bounds(stride) != (0, 1):
+            bits = memory.gather(self._offsets(offset, stride), self.mask)
+        elif self.size(stride) == 1:  # A broadcast that is decided at run time.
+            bits = memory.load(offset, lanes, self.mask)
+        else:
+            bits = lang.splat(memory[offset], lanes)
+        return arithmetic.from_memory(bits, term.dtype, self.target)
+
+    @kernel
+    def _masked(self, term: Term) -> Number:
+        inside, outside = term.operands
+        holds = self._condition(term.indices[0])
+        mask = self.mask
+        if holds.lanes > 1:
+            holds = mask = holds if mask is None else holds & mask
+        lanes = self.lanes if self.axis in term.symbols else 1
+        result = lang.splat(self.value(outside), lanes)
+        if lang.any_lane(holds):
+            result = lang.select(holds, replace(self.at({}), mask=mask).value(inside), result)
+        return result
+
+    def _condition(self, dim: Dim) -> Number:
+        (factors, scale), *others = symbolic.terms(dim).items()
+        result = lang.number(True)
+        for factor in factors if scale == 1 and not others else [dim]:
+            is_bound = isinstance(factor, Call) and factor.function == "nonnegative"
+            stride = self._stride(factor.arguments[0]) if is_bound else None  # type: ignore[union-attr]
+            if isinstance(stride, int) and 0 < abs(stride) < 2**20:
+                # An edge of a pad. Clamped, it can be compared in lanes as narrow as the data's.
+                first = lang.number(self.size(factor.arguments[0]))  # type: ignore[union-attr]
+                near = lang.cast(lang.minimum(lang.maximum(first, -(2**30)), 2**30), dtypes.INT32)
+                result &= lang.lane_numbers(self.lanes, dtypes.INT32) * stride + near >= 0
+            else:
+                result &= lang.cast(self._in_lanes(factor, {}), dtypes.BOOL)
+        return result
+
+    @kernel
+    def _checked(self, term: Term) -> Number:
+        value, valid = map(self.value, term.operands)
+        failed = ~valid if self.mask is None else ~valid & self.mask
+        if lang.any_lane(failed):
+            lowest = dtypes.extremes(value.dtype)[0]
+            culprit = lang.across(
+                lang.maximum, _to_power_of_two(lang.select(failed, value, lowest))
+            )
+            _report(term.detail, {VALUE: lang.cast(culprit, dtypes.INT64)})
+        return lang.select(valid, value, 0)
+
+
+def _to_power_of_two(x: Number) -> Number:
+    lanes = 1 << (x.lanes - 1).bit_length()
+    return x if lanes == x.lanes else lang.shuffle(x, x, [n % x.lanes for n in range(lanes)])
+
+
+@kernel
+def _report(failure: Failure, known: dict[Any, Number]) -> None:
+    """Fill in the run's failure record, unless another thread was first."""
+    record = lang.pointer_argument(FAILURE_RECORD, dtypes.INT64)
+    if record.atomic("compare_exchange", 0, 0, lang.argument(failure)) == 0:
+        for n, detail in enumerate(failure.details[: abi.MAX_DETAILS], 1):
+            record[n] = lang.size(detail, known)
+
+
+@kernel
+def sweep(
+    scope: Scope,
+    axis: Dim,
+    start: Any,
+    stop: Any,
+    widths: Sequence[int],
+    body: Callable[[Scope, Any], None],
+    pads_tail: bool = False,
+) -> None:
+    """Call `body(scope, first)` for vectors that cover `start` to `stop` along a loop.
+
+    Widths are powers of 2, widest first, and `start` is a multiple of them all. `stop` is one too,
+    or is the end of the loop. A tail of known length is a shorter vector, unless it `pads_tail`.
+    """
+    start, stop = (lang.number(x) if isinstance(x, symbolic.Expr) else x for x in (start, stop))
+    extent = axis.extent if isinstance(axis, Index) else 1
+    wider = 0
+    for width in widths:
+        left = extent % wider if wider else extent
+        if not isinstance(left, int) or left >= width:
+            end = start + (stop - start) // width * width
+            for first in range(start, end, width):
+                body(scope.along(axis, first, width), first)
+            start = end
+        wider = width
+    tail = extent % wider
+    if tail != 0:
+        if start < stop:
+            if isinstance(tail, int) and not pads_tail:
+                body(scope.along(axis, start, tail), start)
+            else:
+                mask = lang.first_lanes(tail if isinstance(tail, int) else stop - start, wider)
+                body(scope.along(axis, start, wider, mask), start)

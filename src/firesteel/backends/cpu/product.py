@@ -1,0 +1,311 @@
+"""Matrix products and direct convolutions: one kernel, as a product is a convolution with one tap.
+
+A row of the left operand is one output pixel. For each tap it is the input pixel's channels, read
+in place, or a row of zeros where the tap falls in the padding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firesteel import lang, ops, symbolic
+from firesteel.backends.cpu import microkernel
+from firesteel.backends.cpu.elements import Scope, buffer
+from firesteel.backends.cpu.epilogue import Epilogue
+from firesteel.backends.cpu.microkernel import PREFETCH_SHARES, Shape
+from firesteel.backends.cpu.targets import Target
+from firesteel.dtypes import INT64
+from firesteel.graph import Primitive, Value, emit
+from firesteel.graph.core import Sizes, Type
+from firesteel.graph.products import Conv, MatMul, Window
+from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
+from firesteel.schedule.plan import Kernel, Strided
+from firesteel.symbolic import Dim
+
+MAX_PADDED_TAPS = 63
+"""Which taps of a row fall in the padding is one word of bits."""
+# Weights up to this size stay in the second-level cache while rows stream past them.
+_RESIDENT_BYTES = 192 * 1024
+# Otherwise this many rows share one trip of the weights from memory.
+_STREAMING_ROWS = 144
+_TASK_CYCLES = 20_000
+
+
+@dataclass(frozen=True)
+class PackedMatMul(Primitive):
+    """`MatMul` whose second input has been through `microkernel.pack`."""
+
+    columns: Dim
+    tile: Shape
+
+    takes_epilogue = True
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(inputs[0].dtype, (*inputs[0].shape[:-1], self.columns))]
+
+    def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        matrix = microkernel.unpack(inputs[1], symbolic.evaluate(self.columns, sizes))
+        return MatMul().evaluate(sizes, inputs[0], matrix)
+
+
+@dataclass(frozen=True)
+class PackedConv(Primitive):
+    """`Conv` whose weights have been through `pack_filters`."""
+
+    conv: Conv
+    filters: Dim
+    tile: Shape
+
+    takes_epilogue = True
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        x = inputs[0]
+        return [(x.dtype, (x.shape[0], self.filters, *self.conv.places(x.shape)))]
+
+    def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        filters, groups = symbolic.evaluate(self.filters, sizes), self.conv.groups
+        matrices = microkernel.unpack(inputs[1], filters // groups)
+        taps = [window.size for window in self.conv.windows]
+        w = matrices.swapaxes(1, 2).reshape(filters, *taps, inputs[0].shape[1] // groups)
+        return self.conv.evaluate(sizes, inputs[0], np.moveaxis(w, -1, 1))
+
+    def inner_axis(self, operand: int | None) -> int | None:
+        return 1 if operand in (0, None) else -1
+
+
+def pack_filters(w: Value, groups: int, width: int) -> Value:
+    """`[O, C, *taps]` as `[groups, panels, taps * C, width]`."""
+    rows = ops.reshape(
+        ops.move_axis(w, 1, -1), (groups, w.shape[0] // groups, symbolic.product(w.shape[1:]))
+    )
+    return microkernel.pack(ops.transpose(rows, (0, 2, 1)), width)
+
+
+def lower_matmul(a: Value, b: Value, target: Target) -> Value:
+    tile = microkernel.choose(target, a.dtype, b.shape[-1])
+    return emit(PackedMatMul(b.shape[-1], tile), a, microkernel.pack(b, tile.width))
+
+
+def lower_conv(conv: Conv, x: Value, w: Value, target: Target) -> Value:
+    tile = microkernel.choose(target, x.dtype, w.shape[0] // conv.groups)
+    return emit(PackedConv(conv, w.shape[0], tile), x, pack_filters(w, conv.groups, tile.width))
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """`batches` independent products. The expressions are over `batch`, `row` and `panel`."""
+
+    tile: Shape
+    left: Strided
+    right: Strided
+    batches: Dim
+    rows: Dim
+    columns: Dim
+    depth: Dim  # For each tap.
+    row_offset: Dim
+    panel_offset: Dim
+    epilogue: Epilogue
+    # For each axis with taps: its window, the stride of the input, the input's extent, and the
+    # position of the row's first tap.
+    sliding: tuple[tuple[Window, Dim, Dim, Dim], ...] = ()
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.size for window, *_ in self.sliding)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(w.before != 0 or w.after != 0 for w, *_ in self.sliding)
+
+
+def _loops(batches: Dim, rows: Dim, columns: Dim, tile: Shape) -> tuple[Dim, ...]:
+    extents = (batches, rows, symbolic.ceil_div(columns, tile.width), columns)
+    return tuple(map(symbolic.index, ("batch", "row", "panel", "column"), extents))
+
+
+def generate_matmul(spec: Kernel, target: Target) -> Dim:
+    a, b = _operands(spec)
+    assert isinstance(primitive := spec.primitive, PackedMatMul)
+    outer, inner = b.shape[:-3], a.shape[len(b.shape) - 3 : -1]
+    sizes = (symbolic.product(outer), symbolic.product(inner), primitive.columns)
+    batch, row, panel, column = _loops(*sizes, primitive.tile)
+    matrix = symbolic.unflatten(batch, outer)
+    position = (*matrix, *symbolic.unflatten(row, inner))
+    epilogue = Epilogue(spec, (*position, column), column, primitive.tile.lanes)
+    offsets = a.locate((*position, 0)), b.locate((*matrix, panel, 0, 0))
+    return _generate(
+        _Problem(primitive.tile, a, b, *sizes, a.shape[-1], *offsets, epilogue), target
+    )
+
+
+def generate_conv(spec: Kernel, target: Target) -> Dim:
+    x, w = _operands(spec)
+    assert isinstance(primitive := spec.primitive, PackedConv)
+    conv = primitive.conv
+    pixels = (x.shape[0], *conv.places(x.shape))
+    depth, filters = x.shape[1] // conv.groups, primitive.filters // conv.groups
+    sizes = (conv.groups, symbolic.product(pixels), filters)
+    group, row, panel, column = _loops(*sizes, primitive.tile)
+    sample, *places = symbolic.unflatten(row, pixels)
+    corner = [window.source(at, 0) for window, at in zip(conv.windows, places, strict=True)]
+    sliding = list(zip(conv.windows, x.strides[2:], x.shape[2:], corner, strict=True))
+    # Taps that follow each other in memory are one longer tap.
+    while sliding:
+        window, stride, *_ = sliding[-1]
+        is_unpadded = window.before == 0 and window.after == 0
+        if not is_unpadded or (window.size > 1 and stride * window.dilation != depth):
+            break
+        depth *= sliding.pop()[0].size
+    epilogue = Epilogue(
+        spec, (sample, group * filters + column, *places), column, primitive.tile.lanes
+    )
+    row_offset = x.locate((sample, group * (x.shape[1] // conv.groups), *corner))
+    offsets = row_offset, w.locate((group, panel, 0, 0))
+    return _generate(
+        _Problem(primitive.tile, x, w, *sizes, depth, *offsets, epilogue, tuple(sliding)), target
+    )
+
+
+def _operands(spec: Kernel) -> list[Strided]:
+    return [x for x in spec.operands if isinstance(x, Strided)]
+
+
+def _generate(p: _Problem, target: Target) -> Dim:
+    panel_bytes = max(symbolic.hint(p.depth) * p.taps, 1) * p.tile.width * p.left.dtype.itemsize
+    panels = max(symbolic.hint(symbolic.ceil_div(p.columns, p.tile.width)), 1)
+    tile_cycles = panel_bytes * p.tile.rows // (2 * target.vector_bytes) + 50
+    is_resident = panel_bytes * panels <= _RESIDENT_BYTES
+    if is_resident:
+        tiles = min(max(_TASK_CYCLES // (tile_cycles * panels), 2), 16)
+    else:
+        tiles = _STREAMING_ROWS // p.tile.rows
+    _tasks(p, Scope(target), tiles, max(_TASK_CYCLES // (tile_cycles * tiles), 1), is_resident)
+    return p.batches * (p.rows + 4) * p.columns * (p.depth * p.taps + 8) // (2 * p.tile.lanes)
+
+
+@kernel
+def _tasks(
+    p: _Problem, scope: Scope, block_tiles: int, task_panels: int, is_resident: bool
+) -> None:
+    """A task multiplies one block of rows by a few panels. Blocks are of nearly equal size."""
+    tile, dtype = p.tile, p.left.dtype
+    batch, row, panel, _ = _loops(p.batches, p.rows, p.columns, tile)
+    tiles, panels = symbolic.ceil_div(p.rows, tile.rows), symbolic.ceil_div(p.columns, tile.width)
+    extents = (
+        p.batches,
+        symbolic.ceil_div(tiles, block_tiles),
+        symbolic.ceil_div(panels, task_panels),
+    )
+    task = symbolic.index("task", symbolic.product(extents))
+    which_batch, block, stretch = symbolic.unflatten(task, extents)
+    table = _RowTable(p, block_tiles * tile.rows)
+    sums = lang.local(dtype, tile.rows * tile.width)
+    panel_size = p.depth * p.taps * tile.width
+
+    for number in parallel(symbolic.product(extents)):
+        here = scope.at({task: number})
+        here = here.at({batch: here.size(which_batch)})
+        first = here.size(block * tiles // extents[1] * tile.rows)
+        end = here.size((block + 1) * tiles // extents[1] * tile.rows)
+        table.fill(here, row, first, end, here.size(task // extents[2]))
+        start = lang.number(here.size(stretch * task_panels))
+        for which_panel in range(start, lang.minimum(start + task_panels, panels)):
+            weights = buffer(p.right.slot, dtype) + here.at({panel: which_panel}).size(
+                p.panel_offset
+            )
+            share = 0
+            for top in range(first, end, tile.rows):
+                count = lang.minimum(p.rows - top, tile.rows)
+                ahead = weights + p.right.strides[-3] + share * (panel_size // PREFETCH_SHARES)
+                share = (share + 1) % PREFETCH_SHARES
+
+                def accumulate(registers: Registers) -> None:
+                    _over_taps(
+                        p, registers, table, top - first, weights, None if is_resident else ahead
+                    )
+
+                microkernel.multiply(
+                    tile, tile.heights(p.rows), count, accumulate, sums, tile.width
+                )
+                for i in range(count):
+                    at, own = here.at({row: top + i}), sums + i * tile.width
+                    p.epilogue.finish(at, which_panel * tile.width, tile.width, own.load)
+
+
+class _RowTable:
+    """For each row of a block: the address under its first tap, and a bit for each tap that is
+    inside the input. It is filled once for all the panels that a thread takes of that block."""
+
+    def __init__(self, p: _Problem, rows: int) -> None:
+        self.p = p
+        self.holds = lang.memo()
+        self.addresses, self.inside = lang.scratch(INT64, rows), lang.scratch(INT64, rows)
+        self.zeros = lang.scratch(p.left.dtype, p.depth if p.is_padded else 0)
+
+    @kernel
+    def fill(self, scope: Scope, row: Dim, first: Any, end: Any, block: Any) -> None:
+        p = self.p
+        if self.holds[0] != block + 1:
+            self.holds[0] = block + 1
+            for k in range(p.depth if p.is_padded else 0):
+                self.zeros[k] = 0
+            for n in range(first, end):
+                # The rows that fill up the last tile repeat the last row, and are not stored.
+                at = scope.at({row: lang.minimum(n, p.rows - 1)})
+                self.addresses[n - first] = (
+                    buffer(p.left.slot, p.left.dtype) + at.size(p.row_offset)
+                ).address
+                if p.is_padded:
+                    self.inside[n - first] = self._taps_inside(at)
+
+    def _taps_inside(self, scope: Scope) -> Any:
+        bits: Any = 1
+        later = self.p.taps
+        for window, _, extent, corner in self.p.sliding:
+            later //= window.size
+            along: Any = 0
+            for tap in range(window.size):
+                at = corner + tap * window.dilation
+                fits = symbolic.at_least(at, 0) * symbolic.at_least(extent - 1, at)
+                along += scope.size(fits) * (1 << tap * later)
+            bits *= along  # No two products share a bit, so this is their outer product.
+        return bits
+
+
+@kernel
+def _over_taps(
+    p: _Problem,
+    sums: Registers,
+    table: _RowTable,
+    top: Any,
+    weights: Pointer,
+    ahead: Pointer | None,
+) -> None:
+    dtype, stride = p.left.dtype, p.right.strides[-2]
+    tap = symbolic.index("tap", p.taps)
+    position = symbolic.unflatten(tap, [window.size for window, *_ in p.sliding])
+    shift = sum(
+        at * w.dilation * step for at, (w, step, *_) in zip(position, p.sliding, strict=True)
+    )
+    for number in range(p.taps):
+        moved = lang.size(shift, {tap: number})
+        rows = [
+            lang.pointer(table.addresses[top + i], dtype) + moved for i in unroll(sums.shape[0])
+        ]
+        if p.is_padded:
+            inside = [table.inside[top + i] >> number & 1 for i in unroll(len(rows))]
+            rows = [
+                lang.select(is_inside, row, table.zeros)
+                for is_inside, row in zip(inside, rows, strict=True)
+            ]
+        further = (
+            None if ahead is None else ahead + number * (p.depth * p.tile.width // PREFETCH_SHARES)
+        )
+        microkernel.add_products(
+            p.tile, sums, rows, weights + number * (p.depth * stride), stride, p.depth, further
+        )

@@ -1,0 +1,98 @@
+"""The matrices of Winograd's minimal filtering, for one axis, and code that multiplies by them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from firesteel import lang
+from firesteel.lang import Number
+
+# The finite points at which polynomials are evaluated. Those for 6 inputs are exact in binary, and
+# near enough to 1 to give a quarter of the error that the usual 1 and 2 do.
+_POINTS = {
+    1: (),
+    4: (0.0, 1.0, -1.0),
+    6: (0.0, 0.625, -0.625, 1.5, -1.5),
+    8: (0.0, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0),
+}
+
+
+@dataclass(frozen=True)
+class Transform:
+    """F(outputs, taps): that many outputs of a filter, from one product for each of its inputs."""
+
+    outputs: int
+    taps: int
+
+    @property
+    def inputs(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @functools.cached_property
+    def for_inputs(self) -> np.ndarray:
+        points = _POINTS[self.inputs]
+        roots = [[other for other in points if other != point] for point in points] + [points]
+        rows = [np.atleast_1d(np.poly(some))[::-1] for some in roots]
+        return np.array([np.pad(row, (0, self.inputs - len(row))) for row in rows])
+
+    @property
+    def for_filters(self) -> np.ndarray:
+        points = _POINTS[self.inputs]
+        scales = [
+            np.prod([point - other for other in points if other != point]) for point in points
+        ]
+        return self._powers(self.taps) / np.array([*scales, 1.0])[:, None]
+
+    @functools.cached_property
+    def for_outputs(self) -> np.ndarray:
+        return self._powers(self.outputs).T
+
+    def _powers(self, count: int) -> np.ndarray:
+        """Evaluate a polynomial at each point, and at infinity."""
+        finite = np.vander(_POINTS[self.inputs], count, increasing=True)
+        return np.vstack([finite, np.eye(count)[-1]])
+
+
+def choices(taps: int, most_inputs: int) -> list[Transform]:
+    sizes = [n for n in _POINTS if taps < n <= most_inputs] if taps > 1 else [1]
+    return [Transform(n - taps + 1, taps) for n in sizes]
+
+
+def _combine(weights: Sequence[float], values: Sequence[Number]) -> Number:
+    pairs = [(float(w), x) for w, x in zip(weights, values, strict=True) if w]
+    (weight, total), *rest = sorted(pairs, key=lambda pair: pair[0] != 1)
+    total = total if weight == 1 else total * weight
+    for weight, x in rest:
+        total = (
+            total + x if weight == 1 else total - x if weight == -1 else lang.fma(x, weight, total)
+        )
+    return total
+
+
+def forward(transform: Transform, values: Sequence[Number]) -> list[Number]:
+    """Transform inputs. The rows for two opposite points share their even and odd halves."""
+    first, *paired, last = [*transform.for_inputs] * (2 if transform.inputs == 1 else 1)
+    results = [_combine(first, values)]
+    for plus, minus in zip(paired[::2], paired[1::2], strict=True):
+        even = _combine((plus + minus) / 2, values)
+        odd = (plus - minus) / 2
+        scale = odd[np.flatnonzero(odd)[-1]]
+        rest = _combine(odd / scale, values)
+        results += [_combine((1, sign * scale), (even, rest)) for sign in (1, -1)]
+    return results if transform.inputs == 1 else [*results, _combine(last, values)]
+
+
+def backward(transform: Transform, values: Sequence[Number]) -> list[Number]:
+    """Transform products into outputs. Even ones need a pair's sum, and odd ones its difference."""
+    if transform.inputs == 1:
+        return list(values)
+    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+    halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        _combine((row[0], *row[1:-1:2], row[-1]), (values[0], *halves[n % 2], values[-1]))
+        for n, row in enumerate(transform.for_outputs)
+    ]

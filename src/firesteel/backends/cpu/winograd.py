@@ -1,0 +1,357 @@
+"""Convolutions with fewer multiplications, by Winograd's minimal filtering.
+
+The output is cut into patches. A task transforms the inputs of a block of patches, multiplies them
+by one panel of transformed filters, once for each point of the transform, and transforms the
+products back, all within the cache.
+
+The transforms spread the rounding error of a patch's largest input over all its outputs. So a
+patch that holds an infinity, a NaN or one huge value is noticed, and computed directly instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firesteel import lang, ops, symbolic
+from firesteel.backends.cpu import microkernel, toom_cook
+from firesteel.backends.cpu.elements import Scope
+from firesteel.backends.cpu.epilogue import Epilogue
+from firesteel.backends.cpu.product import PackedConv, pack_filters
+from firesteel.backends.cpu.targets import Target
+from firesteel.backends.cpu.toom_cook import Transform
+from firesteel.dtypes import FLOAT32, INT32, INT64
+from firesteel.graph import Primitive, Value, emit
+from firesteel.graph.core import Sizes, Type
+from firesteel.graph.products import Conv
+from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
+from firesteel.schedule.plan import Kernel, Strided
+from firesteel.symbolic import Dim
+
+# This many patches share one trip of the transformed filters through the cache.
+_BLOCK_PATCHES = 24
+_PREFETCH_SHARES = 2
+# A patch is computed directly if an input is 2**8 times the largest that some output sees, or if
+# a transform could overflow. Both are compared on the bits of magnitudes.
+_SPREAD_BITS = 8 << 23
+_HUGE_BITS = (127 + 100) << 23
+_ONE_BITS = 127 << 23
+# For the cost model: the bytes that memory brings a core in a cycle, and the cycles that a
+# transform takes for one vector at one point.
+_MEMORY_BYTES = 6
+_TRANSFORM_CYCLES = 4
+
+
+@dataclass(frozen=True)
+class WinogradConv(Primitive):
+    """`PackedConv`, with the transformed filters, `[panels, points, C, width]`, as a third input."""
+
+    direct: PackedConv
+    transforms: tuple[Transform, ...]
+
+    takes_epilogue = True
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return self.direct.infer(*inputs)
+
+    def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return self.direct.evaluate(sizes, *inputs)
+
+    def inner_axis(self, operand: int | None) -> int | None:
+        return self.direct.inner_axis(operand)
+
+    @property
+    def points(self) -> int:
+        return math.prod(transform.inputs for transform in self.transforms)
+
+
+def lower(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
+    """The convolution by the cheapest transforms, or None if the direct one is cheaper."""
+    if w.data is None or w.dtype != FLOAT32 or conv.groups > 1 or len(conv.windows) > 2:
+        return None
+    filters, channels = w.data.shape[:2]
+    if channels % 4 or w.size == 0 or any(window.stride > 1 for window in conv.windows):
+        return None
+    tile = microkernel.choose(target, FLOAT32, filters)
+    # Errors multiply from axis to axis, so only a single one can afford the longest transform.
+    longest = 8 if sum(window.size > 1 for window in conv.windows) == 1 else 6
+    options = list(
+        itertools.product(*(toom_cook.choices(window.size, longest) for window in conv.windows))
+    )
+    direct = tuple(Transform(1, window.size) for window in conv.windows)
+
+    def cycles(transforms: Sequence[Transform]) -> float:
+        patches = symbolic.hint(symbolic.product(_patch_counts(conv, x.shape, transforms)))
+        points = math.prod(transform.inputs for transform in transforms)
+        products = patches * channels * filters / (2 * tile.lanes)
+        traffic = channels * filters * 4 / _MEMORY_BYTES
+        changing = 0 if transforms is direct else patches * (channels + filters) / tile.lanes
+        return points * (math.hypot(products, traffic) + changing * _TRANSFORM_CYCLES)
+
+    transforms = min([direct, *options], key=cycles)
+    if transforms is direct or not np.abs(w.data).max() < 2.0**20:
+        return None
+    primitive = WinogradConv(PackedConv(conv, filters, tile), transforms)
+    packed = pack_filters(w, 1, tile.width)
+    matrix = functools.reduce(np.kron, (transform.for_filters for transform in transforms))
+    by_tap = ops.reshape(packed, (-1, matrix.shape[1], channels * tile.width))
+    transformed = ops.constant(matrix, FLOAT32) @ by_tap
+    return emit(
+        primitive, x, packed, ops.reshape(transformed, (-1, primitive.points, channels, tile.width))
+    )
+
+
+def _patch_counts(conv: Conv, shape: Sequence[Dim], transforms: Sequence[Transform]) -> list[Dim]:
+    """With a dilation, a patch takes every so many places, and that many patches interleave."""
+    steps = zip(conv.places(tuple(shape)), conv.windows, transforms, strict=True)
+    return [
+        shape[0],
+        *(symbolic.ceil_div(n, t.outputs * w.dilation) * w.dilation for n, w, t in steps),
+    ]
+
+
+def generate(spec: Kernel, target: Target) -> Dim:
+    generator = _Generator(spec, target)
+    generator.tasks()
+    work = generator.patches * generator.points * generator.channels * generator.filters
+    return work // generator.tile.lanes
+
+
+def _separably(
+    function: Callable[[Transform, Sequence[Number]], list[Number]],
+    transforms: Sequence[Transform],
+    read: Callable[[int], Number],
+    write: Callable[[int, Number], None],
+) -> None:
+    """Transform a patch along each axis. Reading late and writing early keeps few values live."""
+    outer, inner = ([Transform(1, 1), *transforms])[-2:]
+    columns = [
+        function(outer, [read(row * inner.inputs + column) for row in range(outer.inputs)])
+        for column in range(inner.inputs)
+    ]
+    for row, values in enumerate(zip(*columns, strict=True)):
+        results = function(inner, values)
+        for column, result in enumerate(results):
+            write(row * len(results) + column, result)
+
+
+class _Generator:
+    def __init__(self, spec: Kernel, target: Target) -> None:
+        assert isinstance(primitive := spec.primitive, WinogradConv)
+        self.x, self.direct, self.filters_in = (x for x in spec.operands if isinstance(x, Strided))
+        self.scope, self.transforms, self.points = (
+            Scope(target),
+            primitive.transforms,
+            primitive.points,
+        )
+        self.tile, self.windows = primitive.direct.tile, primitive.direct.conv.windows
+        self.channels: Any = self.x.shape[1]
+        self.filters: Any = primitive.direct.filters
+        self.places = primitive.direct.conv.places(self.x.shape)
+        counts = _patch_counts(primitive.direct.conv, self.x.shape, self.transforms)
+        self.patches = symbolic.product(counts)
+        self.patch = symbolic.index("patch", self.patches)
+        self.patch_sample, *within = symbolic.unflatten(self.patch, counts)
+        self.corner = [
+            at // w.dilation * w.dilation * t.outputs + at % w.dilation
+            for at, w, t in zip(within, self.windows, self.transforms, strict=True)
+        ]
+        self.position = symbolic.axes((self.x.shape[0], self.filters, *self.places), "at")
+        self.epilogue = Epilogue(spec, self.position, self.position[1], self.tile.lanes)
+
+        self.block_tiles = max(_BLOCK_PATCHES // self.tile.rows, 1)
+        rows = self.block_tiles * self.tile.rows
+        # The extra line keeps the points of one patch from falling in the same cache set.
+        self.input_stride = rows * self.channels + lang.CACHE_LINE // 4
+        self.product_stride = rows * self.tile.width + lang.CACHE_LINE // 4
+        self.inputs = lang.scratch(FLOAT32, self.points * self.input_stride)
+        self.products = lang.scratch(FLOAT32, self.points * self.product_stride)
+        self.is_unsafe, self.zeros = lang.scratch(INT64, rows), lang.scratch(FLOAT32, self.channels)
+        self.pixels = lang.local(INT64, self.points)
+        self.outputs = lang.local(
+            FLOAT32, math.prod(t.outputs for t in self.transforms) * self.tile.width
+        )
+
+    @kernel
+    def tasks(self) -> None:
+        tile, holds = self.tile, lang.memo()
+        tiles = symbolic.ceil_div(self.patches, tile.rows)
+        extents = (symbolic.ceil_div(tiles, self.block_tiles), self.filters_in.shape[0])
+        task = symbolic.index("task", symbolic.product(extents))
+        block, panel = symbolic.unflatten(task, extents)
+        for number in parallel(symbolic.product(extents)):
+            here = self.scope.at({task: number})
+            first = lang.number(here.size(block * tiles // extents[0] * tile.rows))
+            end = lang.number(here.size((block + 1) * tiles // extents[0] * tile.rows))
+            count = lang.minimum(end, self.patches) - first
+            if holds[0] != first + 1:
+                holds[0] = first + 1
+                for channel in range(self.channels):
+                    self.zeros[channel] = 0.0
+                for n in range(count):
+                    self._transform_inputs(here.at({self.patch: first + n}), n)
+            self._multiply(here.pointer(self.filters_in, (panel, 0, 0, 0)), count)
+            for n in range(count):
+                self._finish(here.at({self.patch: first + n}), n, panel)
+
+    def _locate_pixels(self, scope: Scope) -> list[Any]:
+        """Fill `pixels` with the address of each input, and return whether each is not padding."""
+        x = self.x
+        starts = [
+            scope.size(w.source(at, 0)) for w, at in zip(self.windows, self.corner, strict=True)
+        ]
+        along = [
+            [
+                (at := lang.number(start + n * w.dilation), (at >= 0) & (at < extent))
+                for n in range(t.inputs)
+            ]
+            for start, w, t, extent in zip(
+                starts, self.windows, self.transforms, x.shape[2:], strict=True
+            )
+        ]
+        sample, inside = scope.pointer(x, (self.patch_sample, *[0] * (len(x.shape) - 1))), []
+        for n, parts in enumerate(itertools.product(*along)):
+            offset = sum(at * stride for (at, _), stride in zip(parts, x.strides[2:], strict=True))
+            inside.append(functools.reduce(Number.__and__, (fits for _, fits in parts)))
+            self.pixels[n] = lang.select(inside[-1], sample + offset, self.zeros).address
+        return inside
+
+    @kernel
+    def _transform_inputs(self, scope: Scope, row: Number) -> None:
+        inside = self._locate_pixels(scope)
+        lanes = math.gcd(self.tile.lanes, self.channels)
+        # Every output sees one of these inputs, so they bound the largest input of each from below.
+        seen = [
+            sorted({min(n, t.outputs - 1) for n in range(t.taps - 1, t.inputs, t.taps)})
+            for t in self.transforms
+        ]
+        sizes = [t.inputs for t in self.transforms]
+        witnesses = [symbolic.flatten(at, sizes) for at in itertools.product(*seen)]
+        largest = Registers((len(witnesses) + 2,), lang.splat(0, lanes, INT32))
+
+        for channel in range(0, self.channels, lanes):
+            result = self.inputs + (row * self.channels + channel)
+
+            def read(n: int) -> Number:
+                x = lang.pointer(self.pixels[n], FLOAT32).load(channel, lanes)
+                which = witnesses.index(n) if n in witnesses else len(witnesses) + n % 2
+                largest[which] = lang.maximum(largest[which], lang.bitcast(x, INT32) & 0x7FFFFFFF)
+                return x
+
+            def write(n: int, x: Number) -> None:
+                result.store(n * self.input_stride, x)
+
+            _separably(toom_cook.forward, self.transforms, read, write)
+        tops = [lang.across(lang.maximum, largest[n]) for n in unroll(largest.shape[0])]
+        top = least = functools.reduce(lang.maximum, tops)
+        for n, own in zip(witnesses, tops, strict=False):
+            # Among zeros, the error only has to be small beside a bias of ordinary size.
+            least = lang.minimum(
+                least, lang.select(inside[n], lang.select(own == 0, _ONE_BITS, own), top)
+            )  # type: ignore[index]
+        self.is_unsafe[row] = lang.cast((top - least > _SPREAD_BITS) | (top > _HUGE_BITS), INT64)
+
+    @kernel
+    def _multiply(self, filters: Pointer, count: Number) -> None:
+        tile, size = self.tile, self.channels * self.tile.width
+        for point in range(self.points):
+            weights, share = filters + point * size, 0
+            for top in range(0, count, tile.rows):
+                left = self.inputs + (point * self.input_stride + top * self.channels)
+                ahead = weights + (2 * size + share * (size // _PREFETCH_SHARES))
+                share = (share + 1) % _PREFETCH_SHARES
+
+                def accumulate(sums: Registers) -> None:
+                    # Rows past the block's end repeat its last one.
+                    last = count - top - 1
+                    rows = [
+                        left + lang.minimum(last, i) * self.channels for i in unroll(sums.shape[0])
+                    ]
+                    microkernel.add_products(
+                        tile,
+                        sums,
+                        rows,
+                        weights,
+                        tile.width,
+                        self.channels,
+                        ahead,
+                        _PREFETCH_SHARES,
+                    )
+
+                result = self.products + (point * self.product_stride + top * tile.width)
+                microkernel.multiply(
+                    tile, tile.heights(self.patches), count - top, accumulate, result, tile.width
+                )
+
+    @kernel
+    def _finish(self, scope: Scope, row: Number, panel: Dim) -> None:
+        width, lanes = self.tile.width, self.tile.lanes
+        if self.is_unsafe[row]:
+            self._directly(scope, scope.pointer(self.direct, (0, panel, 0, 0)))
+        else:
+            for column in range(0, width, lanes):
+                products = self.products + (row * width + column)
+                _separably(
+                    toom_cook.backward,
+                    self.transforms,
+                    lambda n: products.load(n * self.product_stride, lanes),
+                    lambda n, x: self.outputs.store(n * width + column, x),
+                )
+        sample = scope.at({self.position[0]: scope.size(self.patch_sample)})
+        self._store(
+            sample,
+            0,
+            self.outputs,
+            scope.size(panel * width),
+            [scope.size(at) for at in self.corner],
+        )
+
+    @kernel
+    def _store(
+        self, scope: Scope, axis: int, outputs: Pointer, column: Any, corner: list[Any]
+    ) -> None:
+        if axis == len(self.transforms):
+            self.epilogue.finish(scope, column, self.tile.width, outputs.load)
+            return
+        step = self.windows[axis].dilation
+        stride = math.prod(t.outputs for t in self.transforms[axis + 1 :]) * self.tile.width
+        left = (lang.number(self.places[axis] - corner[axis]) + (step - 1)) // step
+        for n in range(lang.minimum(left, self.transforms[axis].outputs)):
+            inner = scope.at({self.position[2 + axis]: corner[axis] + n * step})
+            self._store(inner, axis + 1, outputs + n * stride, column, corner)
+
+    @kernel
+    def _directly(self, scope: Scope, filters: Pointer) -> None:
+        self._locate_pixels(scope)
+        tile = self.tile
+        outputs, taps, inputs = (
+            [getattr(t, name) for t in self.transforms] for name in ("outputs", "taps", "inputs")
+        )
+        output, tap = (
+            symbolic.index("output", math.prod(outputs)),
+            symbolic.index("tap", math.prod(taps)),
+        )
+        under = map(
+            operator.add, symbolic.unflatten(output, outputs), symbolic.unflatten(tap, taps)
+        )
+        pixel = symbolic.flatten(list(under), inputs)
+        for n in range(math.prod(outputs)):
+
+            def accumulate(sums: Registers) -> None:
+                for t in range(math.prod(taps)):
+                    row = lang.pointer(
+                        self.pixels[scope.at({output: n, tap: t}).size(pixel)], FLOAT32
+                    )
+                    weights = filters + t * (self.channels * tile.width)
+                    microkernel.add_products(tile, sums, [row], weights, tile.width, self.channels)
+
+            microkernel.multiply(
+                tile, [1], 1, accumulate, self.outputs + n * tile.width, tile.width
+            )

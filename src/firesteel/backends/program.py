@@ -1,0 +1,48 @@
+"""What every back end is, and what the plan needs to know of a compiled kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from firesteel.format.manifest import Program
+from firesteel.graph import Graph
+from firesteel.schedule.plan import Plan
+from firesteel.symbolic import Dim
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Hears the stage of a build, how much of it is done, and how much there is."""
+
+
+class Backend(Protocol):
+    @property
+    def lanes(self) -> int:
+        """How many neighbouring elements its kernels handle as one."""
+
+    def lower(self, graph: Graph) -> Graph:
+        """Rewrite the graph into the primitives that it has kernels for."""
+
+    def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
+        """The program, and the parts of each of its sections."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """As an argument of a kernel: the address of this one of its launch's buffers."""
+
+    number: int
+
+
+FAILURE_RECORD = "failure record"
+"""As an argument of a kernel: the address at which it reports a failed check."""
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    name: str
+    # One word each: a `Slot`, a size, `FAILURE_RECORD`, or a `Failure`, for its number.
+    arguments: tuple[Hashable, ...]
+    tasks: Dim
+    scratch_bytes: Dim = 0  # For each thread.
+    cycles: Dim = 0  # An estimate, from which the pool decides how many threads to use.

@@ -1,0 +1,146 @@
+"""`read` and `build`: the compiler's stages, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import firesteel
+from firesteel import graph as graphs
+from firesteel import passes, symbolic
+from firesteel.backends.cpu import targets
+from firesteel.backends.cpu.backend import CpuBackend
+from firesteel.backends.program import Backend, Progress
+from firesteel.errors import HostOperatorError, OptionError
+from firesteel.format import container
+from firesteel.format.manifest import Manifest, TensorSpec
+from firesteel.graph import Graph, Network, Value
+from firesteel.graph.control import HostCall
+from firesteel.importers.onnx import read
+from firesteel.runtime import Engine
+from firesteel.schedule import schedule
+from firesteel.schedule import text as plans
+from firesteel.schedule.plan import Plan
+
+__all__ = ["STAGES", "Options", "build", "read", "stage_text"]
+
+STAGES = ("imported", "optimized", "lowered", "plan")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `build` takes as `options`, which may also be a dict of these."""
+
+    skip_passes: Collection[str] = ()
+    # Whether operators may run in Python, or the types of those that may.
+    host_operators: bool | Collection[str] = True
+
+    @staticmethod
+    def of(given: Options | Mapping[str, Any] | None) -> Options:
+        if isinstance(given, Options):
+            return given
+        names = [option.name for option in fields(Options)]
+        for name in set(given or ()) - set(names):
+            raise OptionError(f"there is no option {name!r}. The options are: {', '.join(names)}")
+        return Options(**(given or {}))
+
+
+def build(
+    model: Any,
+    *,
+    target: str | Sequence[str] = "host",
+    options: Options | Mapping[str, Any] | None = None,
+    progress: Progress = lambda stage, done, total: None,
+    **reading: Any,
+) -> Engine:
+    """Compile a network, or anything that `read` takes, with `read`'s keywords.
+
+    With several targets the engine holds a program for each, and `load` takes the first that its
+    machine can run.
+    """
+    chosen = Options.of(options)
+    backends = dict.fromkeys(map(_backend, [target] if isinstance(target, str) else target))
+    if not backends:
+        raise OptionError("give at least one target")
+    progress("reading", 0, 1)
+    network = _network(model, reading)
+    _refuse_host_operators(network.graph, chosen.host_operators)
+    inputs, outputs = _specs(network)
+    metadata = network.metadata
+    programs, sections = [], {}
+    for backend in backends:
+        for n, (_, result) in enumerate(_stages(network.graph, backend, chosen)):  # noqa: B007
+            progress("optimizing", n + 1, len(STAGES))
+        assert isinstance(result, Plan)
+        program, parts = backend.compile(result, progress)
+        programs.append(program)
+        sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
+    progress("packing weights", 0, 1)
+    manifest = Manifest(firesteel.__version__, inputs, outputs, metadata, tuple(programs))
+    return Engine(container.assemble(manifest, sections))
+
+
+def stage_text(
+    model: Any,
+    stage: str,
+    *,
+    target: str = "host",
+    options: Options | Mapping[str, Any] | None = None,
+    **reading: Any,
+) -> str:
+    """The readable form of a model after one of `STAGES`."""
+    if stage not in STAGES:
+        raise OptionError(f"there is no stage {stage!r}. The stages are: {', '.join(STAGES)}")
+    results = _stages(_network(model, reading).graph, _backend(target), Options.of(options))
+    result = next(result for name, result in results if name == stage)
+    return plans.text(result) if isinstance(result, Plan) else graphs.text(result)
+
+
+def _stages(graph: Graph, backend: Backend, options: Options) -> Iterator[tuple[str, Graph | Plan]]:
+    yield "imported", _checked(graph)
+    yield "optimized", (graph := _checked(passes.optimize(graph, options.skip_passes)))
+    yield "lowered", (graph := _checked(backend.lower(graph)))
+    yield "plan", schedule(graph, backend.lanes)
+
+
+def _checked(graph: Graph) -> Graph:
+    graphs.check(graph)
+    return graph
+
+
+def _backend(target: str) -> Backend:
+    return CpuBackend(targets.find(target))
+
+
+def _network(model: Any, reading: Mapping[str, Any]) -> Network:
+    if not isinstance(model, Network):
+        return read(model, **reading)
+    if any(value is not None for value in reading.values()):
+        raise OptionError(f"this network is already read: give {', '.join(reading)} to `read`")
+    return model
+
+
+def _refuse_host_operators(graph: Graph, allowed: bool | Collection[str]) -> None:
+    calls = [node for node in graph.walk() if isinstance(node.primitive, HostCall)]
+    kinds = () if isinstance(allowed, bool) else allowed
+    refused = [str(node.source) for node in calls if node.source.operator not in kinds]
+    if refused and allowed is not True:
+        listed = ", ".join(dict.fromkeys(refused))
+        raise HostOperatorError(
+            f"these would run in Python, which host_operators refuses: {listed}"
+        )
+
+
+def _specs(network: Network) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    def spec(name: str, value: Value) -> TensorSpec:
+        shape = tuple(n if isinstance(n, int) else str(n) for n in value.shape)
+        bounds = []
+        for n in value.shape:
+            low, high = symbolic.bounds(n)
+            is_open = any(s.bounds[1] >= symbolic.MAX_SIZE for s in symbolic.symbols(n))
+            bounds.append((max(low, 0), None if is_open and high >= 2**24 else high))
+        return TensorSpec(name, value.dtype, shape, tuple(bounds))
+
+    inputs = tuple(map(spec, network.input_names, network.graph.inputs))
+    return inputs, tuple(map(spec, network.output_names, network.graph.outputs))

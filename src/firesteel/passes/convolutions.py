@@ -1,0 +1,84 @@
+"""Fold what surrounds a convolution or a product into it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from firesteel import dtypes, ops, symbolic
+from firesteel.graph import Primitive, Value, emit
+from firesteel.graph.primitives import Map, Pad, View
+from firesteel.graph.products import Conv, MatMul
+from firesteel.graph.rewriting import is_shared
+from firesteel.passes.matching import applied, uniform, unviewed
+
+
+def fold_padding(primitive: Primitive, *inputs: Value) -> Value | None:
+    """A pad with zeros becomes the convolution's own."""
+    if not isinstance(primitive, Conv) or not isinstance(pad := inputs[0].primitive, Pad):
+        return None
+    x, fill = inputs[0].operands
+    if uniform(fill) != 0 or pad.before[:2] + pad.after[:2] != (0, 0, 0, 0):
+        return None
+    amounts = zip(primitive.windows, pad.before[2:], pad.after[2:], strict=True)
+    windows = tuple(replace(w, before=w.before + b, after=w.after + a) for w, b, a in amounts)
+    return emit(replace(primitive, windows=windows), x, inputs[1])
+
+
+def fold_scales(primitive: Primitive, *inputs: Value) -> Value | None:
+    """Scales and shifts by channel, such as a batch norm's, go into the weights and one bias."""
+    if not isinstance(primitive, Map) or primitive.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return None
+    function = primitive.function
+    orders = {"add": (1, -1), "mul": (1, -1), "sub": (1,), "div": (1,)}.get(function, ())
+    for y, other in (inputs[::order] for order in orders):
+        product, bias = _product_and_bias(y)
+        if product is None or (numbers := _by_channel(other, product)) is None:
+            continue
+        if function in ("add", "sub"):
+            shift = numbers if function == "add" else -numbers
+            return product + _spread(shift if bias is None else bias + shift, product)
+        scale = numbers if function == "mul" else 1 / numbers
+        x, w = product.operands
+        scaled = w * (ops.reshape(scale, (-1, *[1] * (w.rank - 1))) if _is_conv(product) else scale)
+        bias = None if bias is None else bias * scale
+        if all(
+            c is None or (c.data is not None and np.isfinite(c.data).all()) for c in (scaled, bias)
+        ):
+            assert product.primitive is not None
+            result = emit(product.primitive, x, scaled)
+            return result if bias is None else result + _spread(bias, product)
+    return None
+
+
+def _is_conv(product: Value) -> bool:
+    return isinstance(product.primitive, Conv)
+
+
+def _product_and_bias(y: Value) -> tuple[Value | None, Value | None]:
+    product, added = applied(y, "add") or (y, None)
+    if is_shared(y) or is_shared(product) or not isinstance(product.primitive, Conv | MatMul):
+        return None, None
+    if product.operands[1].data is None:
+        return None, None
+    bias = None if added is None else _by_channel(added, product)
+    return (None, None) if added is not None and bias is None else (product, bias)
+
+
+def _by_channel(value: Value, product: Value) -> Value | None:
+    """The vector, if `value` is a constant that changes only along the product's channels."""
+    axis = 1 if _is_conv(product) else -1
+    channel, count = symbolic.axes(value.shape)[axis], value.shape[axis]
+    index = (
+        value.primitive.index if isinstance(value.primitive, View) else symbolic.axes(value.shape)
+    )
+    source = unviewed(value)
+    if source.data is None or not symbolic.symbols(*index) <= symbolic.symbols(channel):
+        return None
+    changes = {channel: symbolic.axes([count])[0]}
+    return ops.view(source, [count], [symbolic.substitute(i, changes) for i in index])
+
+
+def _spread(vector: Value, product: Value) -> Value:
+    return ops.view(
+        vector, product.shape, [symbolic.axes(product.shape)[1 if _is_conv(product) else -1]]
+    )

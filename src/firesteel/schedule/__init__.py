@@ -1,0 +1,28 @@
+"""Graph to plan: fusion, layouts and memory. Nothing here depends on the device."""
+
+from firesteel import symbolic
+from firesteel.graph import Graph
+from firesteel.graph.core import SEED
+from firesteel.schedule.fusion import Fuser
+from firesteel.schedule.layout import lay_out
+from firesteel.schedule.memory import plan_memory
+from firesteel.schedule.plan import Plan, Publish
+from firesteel.schedule.storage import row_major
+
+
+def schedule(graph: Graph, lanes: int) -> Plan:
+    """The plan for a device whose kernels work on `lanes` neighbouring elements at a time."""
+    fuser = Fuser(graph, lanes)
+    given = symbolic.symbols(*(n for value in graph.inputs for n in value.shape))
+    outputs = [
+        row_major(value, is_external=True)
+        if symbolic.symbols(*value.shape) <= given
+        else row_major(value, block=fuser.new_blocks())
+        for value in graph.outputs
+    ]
+    steps = lay_out(fuser.fuse(graph, outputs), fuser.storage)
+    names = [value.name for value in graph.inputs]
+    plan = Plan(names, fuser.inputs, outputs, [*steps, Publish(tuple(outputs))], fuser.blocks)
+    plan.uses_seed = any(SEED in node.primitive.symbols for node in graph.walk())
+    plan_memory(plan)
+    return plan

@@ -1,0 +1,126 @@
+"""Groups to launches, in running order: choose each layout, then turn positions into offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from firesteel import symbolic
+from firesteel.graph import Value, terms
+from firesteel.graph.terms import Term
+from firesteel.schedule import loops
+from firesteel.schedule.groups import Group
+from firesteel.schedule.plan import Buffer, Kernel, Launch, Step, bodies
+from firesteel.schedule.storage import InPlace, Storage
+from firesteel.symbolic import Index
+
+
+def lay_out(steps: list[Any], storage: Storage) -> list[Step]:
+    """Replace each group among `steps` by its launch, and drop those that store nothing."""
+    steps[:] = [step for step in steps if not _is_empty(step)]
+    for n, step in enumerate(steps):
+        if isinstance(step, Group):
+            steps[n] = _launch(step, storage)
+        for body in bodies(step):
+            lay_out(body, storage)
+    return steps
+
+
+def _is_empty(step: Any) -> bool:
+    return isinstance(step, Group) and any(loop.extent == 0 for loop in step.loops)
+
+
+def _launch(group: Group, storage: Storage) -> Launch:
+    value, *picks = _expanded([group.value, *group.picks], group, storage)
+    buffer = group.buffer
+    if buffer.inner is None:
+        buffer.inner = _inner_axis(group, value)
+    place = terms.element(buffer, buffer.dtype, group.position, *picks)
+    slots = {buffer: 0}
+
+    def located(term: Term) -> Term:
+        if term.kind != "element":
+            return term
+        slot = slots.setdefault(term.detail, len(slots))
+        return terms.make(
+            "load", term.dtype, term.operands, [term.detail.locate(term.indices)], slot
+        )
+
+    def operand(x: InPlace | Term) -> Any:
+        if isinstance(x, InPlace):
+            return replace(x.strided, slot=slots.setdefault(x.buffer, len(slots)))
+        return terms.transform(_expanded([x], group, storage), located)[0]
+
+    operands = tuple(map(operand, group.operands))
+    roots = terms.transform([place, value], located)
+    if group.anchor is None:
+        kernel = _loop_kernel(group, roots)
+    else:
+        rows = symbolic.axes(group.anchor.outputs[0].shape, "t")
+        place, value = terms.substitute(roots, group.from_anchor)
+        kernel = Kernel(rows, (), place, value, False, group.anchor.primitive, operands)
+    return Launch(
+        kernel, tuple(slots), tuple(source for source in reversed(group.layers) if str(source))
+    )
+
+
+def _expanded(roots: Sequence[Term], group: Group, storage: Storage) -> list[Term]:
+    """The terms with all that the group took in filled in, and buffers in place of values."""
+    done: dict[Term, Term] = {}
+    stack = list(roots)
+    while stack:
+        term = stack[-1]
+        parts = [group.expansions[term]] if term in group.expansions else term.operands
+        if missing := [part for part in parts if part not in done]:
+            stack += missing
+            continue
+        stack.pop()
+        if term in group.expansions:
+            done[term] = done[parts[0]]
+        else:
+            detail = storage.any(term.detail) if isinstance(term.detail, Value) else term.detail
+            done[term] = terms.make(
+                term.kind, term.dtype, [done[p] for p in parts], term.indices, detail
+            )
+    return [done[root] for root in roots]
+
+
+def _inner_axis(group: Group, value: Term) -> int:
+    """Keep the axis last along which the anchor, or else the largest operand, is contiguous.
+
+    So a convolution's channels stay last through all the elementwise work that follows it.
+    """
+    last = len(group.axes) - 1
+    if group.anchor is not None:
+        inner = group.anchor.primitive.inner_axis(None)
+        own = symbolic.axes(group.anchor.outputs[0].shape, "t")
+        wanted = symbolic.symbols(own[-1 if inner is None else inner])
+        uses = [symbolic.symbols(group.from_anchor.get(axis, 0)) & wanted for axis in group.axes]
+    else:
+        loads = [t for t in terms.walk([value]) if t.kind == "element" and t.detail.data is None]
+        largest = max((t for t in loads if t.indices), key=_weight, default=None)
+        if largest is None or group.is_ordered:
+            return last
+        wanted = symbolic.symbols(largest.indices[largest.detail.order[-1]])
+        uses = [symbolic.symbols(axis) & wanted for axis in group.axes]
+    return max((axis for axis, used in enumerate(uses) if used), default=last)
+
+
+def _weight(load: Term) -> int:
+    buffer: Buffer = load.detail
+    return symbolic.hint(buffer.bytes)
+
+
+def _loop_kernel(group: Group, roots: list[Term]) -> Kernel:
+    order = range(len(group.axes)) if group.is_ordered else group.buffer.order
+    rows = [
+        i for axis in order if isinstance(i := group.axes[axis], Index) and i not in group.columns
+    ]
+    nests = [rows, list(group.columns)]
+    for reshape in (loops.split, loops.merge):
+        for n, nest in enumerate(nests):
+            dims = list(dict.fromkeys(dim for term in terms.walk(roots) for dim in term.indices))
+            nests[n], changes = reshape(nest, dims)
+            roots = terms.substitute(roots, changes) if nests[n] != nest else roots
+    return Kernel(tuple(nests[0]), tuple(nests[1]), roots[0], roots[1], group.is_ordered)
