@@ -64,7 +64,23 @@ def evaluate(model, inputs, **options):
     """The outputs, as a list, by the NumPy meaning of the imported graph."""
     network = read(model, **options)
     graph.check(network.graph)
-    return graph.evaluate(network.graph, [inputs[name] for name in network.input_names])
+    arrays = [_boxed(inputs[x.name], x) for x in network.graph.inputs]
+    return list(map(_unboxed, graph.evaluate(network.graph, arrays)))
+
+
+def _boxed(item, declared):
+    """In a graph, a sequence or an optional is a scalar object."""
+    is_string = isinstance(item, str) or getattr(item, "dtype", None) == np.dtype(object)
+    if declared.type != (np.dtype(object), ()) or is_string:
+        return item
+    box = np.empty((), object)
+    box[()] = np.asarray(item) if isinstance(item, np.generic) else item
+    return box
+
+
+def _unboxed(x):
+    is_box = x.dtype == object and x.shape == () and not isinstance(x.item(), str)
+    return x.item() if is_box else x
 
 
 def run(model, inputs, *, rtol=None, atol=None, **options):

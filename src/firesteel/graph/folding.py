@@ -6,7 +6,17 @@ import numpy as np
 
 from firesteel import dtypes, symbolic
 from firesteel.graph.core import Primitive, Value
-from firesteel.graph.primitives import Check, Concat, Gather, Iota, Map, Reduce, Table, View
+from firesteel.graph.primitives import (
+    Check,
+    Concat,
+    Gather,
+    Iota,
+    Map,
+    Reduce,
+    Table,
+    View,
+    concrete,
+)
 from firesteel.symbolic import Dim
 
 MAX_GROWTH = 1 << 22
@@ -55,7 +65,7 @@ def fold(
     if not primitive.folds or not all(isinstance(n, int) for x in outputs for n in x.shape):
         return None
     if not any(counts):
-        return [np.empty(x.shape, x.dtype) for x in outputs]  # type: ignore[arg-type]
+        return [np.empty(concrete(x.shape, {}), x.dtype) for x in outputs]
     arrays = [x.data for x in inputs if x.data is not None]
     if len(arrays) == len(inputs) and not primitive.symbols:
         stored = sum((x.operands[0] if x.operands else x).size for x in inputs)
@@ -64,7 +74,7 @@ def fold(
             return None
         with np.errstate(all="ignore"):
             return [np.asarray(result) for result in primitive.evaluate({}, *arrays)]
-    if isinstance(primitive, Table) or len(outputs) != 1 or not _fits_table(outputs[0]):
+    if isinstance(primitive, Table) or len(outputs) != 1 or not fits_table(outputs[0]):
         return None
     result = _on_expressions(primitive, inputs, outputs[0])
     if result is None or any(entry is None for entry in result.flat):
@@ -81,7 +91,7 @@ def stays_node(primitive: Primitive, inputs: Sequence[Value], outputs: Sequence[
     return grows or (isinstance(inputs[0].primitive, Iota) and outputs[0].size not in (0, 1))
 
 
-def _fits_table(value: Value) -> bool:
+def fits_table(value: Value) -> bool:
     small = isinstance(value.size, int) and value.size <= MAX_TABLE
     return small and value.dtype in (dtypes.BOOL, dtypes.INT32, dtypes.INT64)
 
@@ -89,7 +99,8 @@ def _fits_table(value: Value) -> bool:
 def entries(value: Value) -> np.ndarray | None:
     """An object array of the elements of an integer or boolean tensor, if the build knows them."""
     if value.data is not None and value.dtype.kind in "biu":
-        return (value.data * 1 if value.dtype == dtypes.BOOL else value.data).astype(object)
+        numbers = value.data.astype(dtypes.INT64) if value.dtype == dtypes.BOOL else value.data
+        return numbers.astype(object)
     if isinstance(table := value.primitive, Table):
         return _objects(table.entries, table.shape)
     return None
@@ -102,7 +113,7 @@ def _objects(items: Sequence[Dim | None], shape: Sequence[Dim]) -> np.ndarray:
 def _on_expressions(
     primitive: Primitive, inputs: Sequence[Value], result: Value
 ) -> np.ndarray | None:
-    if not all(map(_fits_table, inputs)):
+    if not all(map(fits_table, inputs)):
         return None
     known = [array for x in inputs if (array := entries(x)) is not None]
     if len(known) < len(inputs):
@@ -114,7 +125,9 @@ def _on_expressions(
             found = [rule(*(x[at] for x in known)) if rule else None for at in positions]
             return _objects([_unless_it_wraps(dim, dtype) for dim in found], result.shape)
         case View() if not primitive.symbols:
-            return _objects([known[0][primitive.at(at)] for at in positions], result.shape)
+            return _objects(
+                [known[0].item(concrete(primitive.at(at), {})) for at in positions], result.shape
+            )
         case Iota(shape, expression):
             places = (dict(zip(symbolic.axes(shape), at, strict=True)) for at in positions)
             return _objects([symbolic.substitute(expression, at) for at in places], shape)

@@ -73,6 +73,7 @@ from firesteel.ops.sizes import (
     iota,
     is_required,
     known_sizes,
+    opaque,
     require,
     to_size,
     to_sizes,

@@ -8,7 +8,8 @@ from firesteel import symbolic
 from firesteel.errors import ModelError, UnsupportedError
 from firesteel.graph import Graph, Value, builder, building, emit_all
 from firesteel.graph.control import If, Loop
-from firesteel.ops.sizes import require
+from firesteel.ops import views
+from firesteel.ops.sizes import from_sizes, require, to_size, to_sizes
 from firesteel.symbolic import Dim, Symbol
 
 Step: TypeAlias = Callable[[Dim, list[Value]], tuple[Dim, Sequence[Value], Sequence[Value]]]
@@ -75,39 +76,40 @@ def loop(
 ) -> tuple[list[Value], list[Value]]:
     """Run `step` up to `limit` times, and return the last carried values and the stacked ones.
 
-    `step` is traced until its shapes settle: a carried size that changes becomes a new symbol,
-    and a carried value that never changes is read straight from outside the loop.
+    `step` is traced until nothing changes. At first every carried value is taken to stay as it is,
+    and is read straight from outside the loop; one that does not becomes an input of the body, and
+    a size that changes becomes a new symbol.
     """
     limit = symbolic.MAX_SIZE if limit is None else symbolic.maximum(limit, 0)
     trip = builder.new_symbol("trip")
     shapes = [list(x.shape) for x in initial]
-    moving = list(range(len(initial)))
+    moving: list[int] = []
     new_sizes: list[Symbol] = []
     while True:
         body = Graph([Value(initial[n].dtype, tuple(shapes[n])) for n in moving])
         carried = list(initial)
         for n, value in zip(moving, body.inputs, strict=True):
             carried[n] = value
-        with building(body, body=True):
+        with building(body, body=True, trip=trip):
             proceed, following, rows = step(trip, list(carried))
         _match(carried, following, "a loop's carried values are")
-        still = [n for n in moving if following[n] is not carried[n]]
+        moved = sorted({*moving, *(n for n, x in enumerate(carried) if following[n] is not x)})
         changing = [
             (n, axis)
-            for n in moving
+            for n in moved
             for axis, size in enumerate(following[n].shape)
             if size != shapes[n][axis] and shapes[n][axis] not in new_sizes
         ]
-        if still == moving and not changing:
+        if moved == moving and not changing:
             break
-        moving = still
+        moving = moved
         for n, axis in changing:
             new_sizes.append(builder.new_symbol("carried"))
             shapes[n][axis] = new_sizes[-1]
     varying = {trip, *new_sizes, *_local_symbols(body)}
-    if any(symbolic.symbols(*row.shape) & varying for row in rows):
-        message = "a loop stacks values whose size may change from one trip to the next"
-        raise builder.failure(UnsupportedError, message).exception()
+    for n, row in enumerate(rows):
+        if symbolic.symbols(*row.shape) & varying:
+            return _loop_with_measured_row(limit, initial, step, n, row)
     if rows and proceed == 1:
         require(symbolic.at_least(symbolic.MAX_SIZE - 1, limit), "a loop that never ends")
     body.outputs = [*(following[n] for n in moving), *rows]
@@ -117,3 +119,30 @@ def loop(
     for n, value in zip(moving, results, strict=False):
         carried[n] = value
     return carried, list(results[len(moving) :])
+
+
+def _loop_with_measured_row(
+    limit: Dim, initial: Sequence[Value], step: Step, n: int, like: Value
+) -> tuple[list[Value], list[Value]]:
+    """`loop`, where only a trip can tell the shape of the `n`th stacked value.
+
+    Its elements are appended to a carried vector, and the stack's shape is carried beside them.
+    """
+
+    def appending(trip: Dim, carried: list[Value]) -> tuple[Dim, list[Value], list[Value]]:
+        *own, elements, shape = carried
+        proceed, following, rows = step(trip, own)
+        row = rows[n]
+        for size, earlier in zip(row.shape, to_sizes(shape)[1:], strict=True):
+            agrees = symbolic.maximum(symbolic.equal(trip, 0), symbolic.equal(size, earlier))
+            require(agrees, "a loop cannot stack a size of ", size, " on one of ", earlier)
+        elements = views.concat([elements, views.reshape(row, [row.size])], 0)
+        following = [*following, elements, from_sizes([trip + 1, *row.shape])]
+        return proceed, following, [*rows[:n], *rows[n + 1 :]]
+
+    empty = from_sizes([0, *(size if isinstance(size, int) else 0 for size in like.shape)])
+    last, stacked = loop(limit, [*initial, views.full([0], 0, like.dtype), empty], appending)
+    *own, elements, shape = last
+    sizes = [to_size(shape[0])]
+    sizes += [m if isinstance(m, int) else to_size(shape[k]) for k, m in enumerate(like.shape, 1)]
+    return own, [*stacked[:n], views.reshape(elements, sizes), *stacked[n:]]

@@ -47,7 +47,7 @@ def mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 
 
 def arg_extreme(function: str, x: Value, axis: int, last: bool = False) -> Value:
-    """The first (or last) position of the min or max along an axis, kept with size 1. A NaN wins."""
+    """The first (or last) position of the min or max along an axis, kept as size 1. NaN wins."""
     axis = views.normalize_axis(axis, x.rank)
     n = x.shape[axis]
     require(symbolic.at_least(n, 1), f"an empty axis has no position of its {function}")
@@ -67,8 +67,11 @@ def softmax(x: Value, axes: Axes = -1) -> Value:
 
 def log_softmax(x: Value, axes: Axes = -1) -> Value:
     shifted = widen(x) - reduce_max(widen(x), axes, True)
-    total = reduce_sum(elementwise.exp(shifted), axes, True)
-    return cast(shifted - elementwise.log(total), x.dtype)
+    # A near certainty has a logarithm far below the rounding of the 1 that it adds to the sum.
+    is_best = elementwise.equal(shifted, 0)
+    ties = reduce_sum(cast(is_best, shifted.dtype), axes, True) - 1
+    others = reduce_sum(elementwise.where(is_best, 0, elementwise.exp(shifted)), axes, True)
+    return cast(shifted - elementwise.apply("log1p", others + ties), x.dtype)
 
 
 def standardize(x: Value, axes: Axes, epsilon: float) -> Value:

@@ -8,8 +8,13 @@ from numpy.typing import DTypeLike
 from firesteel import dtypes, errors, symbolic
 from firesteel.graph import Failure, Value, builder, emit, emit_all, folding
 from firesteel.graph.control import Bind, Guard
-from firesteel.graph.primitives import Iota, Map, Table, View
+from firesteel.graph.primitives import Concat, Iota, Map, Table, View, concrete
 from firesteel.symbolic import Dim
+
+MAX_BOUND = 4096
+"""How many sizes one tensor may give at run time. Each is a symbol, and a step of the plan."""
+# How many nodes back an element is traced. Each elementwise node may triple the work.
+_LOOK_BACK = 8
 
 
 def require(
@@ -79,9 +84,30 @@ def to_sizes(x: Value, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 
         raise builder.failure(errors.UnsupportedError, message).exception()
     if x.dtype == dtypes.BOOL:
         low, high = 0, 1
+    if symbolic.hint(x.size) > MAX_BOUND:
+        message = f"a list of sizes or axes has {x.size} elements, but the limit is {MAX_BOUND}"
+        raise builder.failure(errors.LimitError, message).exception()
     wide = x if x.dtype == dtypes.INT64 else emit(Map("cast", dtypes.INT64), x)
-    positions = np.ndindex(*x.shape)  # type: ignore[arg-type]
-    return [_bind(emit(View((), position), wide), low, high, hint) for position in positions]
+    scalars = (_element(wide, at, _LOOK_BACK) for at in np.ndindex(concrete(x.shape, {})))
+    return [(known_sizes(scalar) or [_bind(scalar, low, high, hint)])[0] for scalar in scalars]
+
+
+def _element(x: Value, position: tuple[int, ...], depth: int) -> Value:
+    """One element, traced to where it comes from. Exporters put a size from data beside known
+    ones in one vector: this way those stay known, and the other is one symbol wherever it goes."""
+    primitive = x.primitive if depth and x.data is None else None
+    if isinstance(primitive, View) and not symbolic.symbols(*primitive.at(position)):
+        return _element(x.operands[0], concrete(primitive.at(position), {}), depth - 1)
+    if isinstance(primitive, Concat) and isinstance(x.size, int):
+        at = list(position)
+        for part in x.operands:
+            extent = symbolic.hint(part.shape[primitive.axis])
+            if at[primitive.axis] < extent:
+                return _element(part, tuple(at), depth - 1)
+            at[primitive.axis] -= extent
+    if isinstance(primitive, Map) and x.rank and folding.fits_table(x):
+        return emit(primitive, *(_element(each, position, depth - 1) for each in x.operands))
+    return emit(View((), position), x)
 
 
 def to_size(x: Value, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 64) -> Dim:
@@ -90,10 +116,19 @@ def to_size(x: Value, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 6
     return to_sizes(emit(View((), (0,) * x.rank), x), low, high, hint)[0]
 
 
+def opaque(size: Dim) -> Dim:
+    """One symbol for a size whose expression would only slow every later proof down."""
+    if isinstance(size, int | symbolic.Symbol):
+        return size
+    low, high = (min(max(end, 0), symbolic.MAX_SIZE) for end in symbolic.bounds(size))
+    return _bind(from_sizes(size), low, high, symbolic.hint(size))
+
+
 def _bind(scalar: Value, low: int, high: int, hint: int) -> Dim:
-    known, key = builder.current().known, (Bind, scalar, low, high)
-    if key not in known:
+    known, key = builder.current().known, (Bind, scalar)
+    size = known.get(key)
+    if size is None or not low <= size.bounds[0] <= size.bounds[1] <= high:
         known[key] = size = builder.new_symbol("size", low, high, hint)
         message = ("a size that comes from data is ", size, f", but must be from {low} to {high}")
         emit_all(Bind(size, builder.failure(errors.ShapeError, *message)), scalar)
-    return known[key]
+    return size

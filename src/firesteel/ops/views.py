@@ -1,6 +1,7 @@
 """Operators that only move elements. Most are one `View`, and cost nothing once fused."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -66,9 +67,23 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     for n in shape:
         require(at_least(n, 0), *message)
     require(equal(x.size, symbolic.product(shape)), *message)
-    return view(
-        x, shape, symbolic.unflatten(symbolic.flatten(symbolic.axes(shape), shape), x.shape)
-    )
+    index: list[Dim] = []
+    for old, new in _equal_runs(x.shape, shape):
+        offset = symbolic.flatten(symbolic.axes(shape)[new], shape[new])
+        index += symbolic.unflatten(offset, x.shape[old])
+    return view(x, shape, index)
+
+
+def _equal_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Cut two shapes into runs of axes with provably equal products. No index crosses a cut,
+    which spares the simplifier from proving that."""
+    ends = {symbolic.product(new[:n]): n for n in range(len(new))}
+    cuts = [(0, 0)]
+    for n in range(1, len(old)):
+        if (lead := symbolic.product(old[:n])) != 0 and ends.get(lead, 0) > cuts[-1][1]:
+            cuts.append((n, ends[lead]))
+    cuts.append((len(old), len(new)))
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise(cuts)]
 
 
 def transpose(x: Value, order: Sequence[int] | None = None) -> Value:
@@ -256,15 +271,15 @@ def stack(values: Sequence[Value], axis: int = 0) -> Value:
 
 def pad(x: Value, before: Sequence[Dim], after: Sequence[Dim], fill: Any = 0) -> Value:
     """Add `fill`, a number or a scalar tensor, around `x`. A negative amount removes elements."""
-    for axis, (n, low, high) in enumerate(zip(x.shape, before, after, strict=True)):
-        start, cut = symbolic.maximum(-low, 0), symbolic.maximum(-high, 0)
-        require(at_least(n, start + cut), "cannot remove ", start + cut, " elements from ", n)
-        x = narrow(x, axis, start, n - start - cut)
+    shape = [low + n + high for n, low, high in zip(x.shape, before, after, strict=True)]
+    for n, size in zip(x.shape, shape, strict=True):
+        require(at_least(size, 0), "cannot remove ", n - size, " elements from ", n)
     added = [_plain([symbolic.maximum(n, 0) for n in side]) for side in (before, after)]
-    if all(n == 0 for side in added for n in side):
-        return x
-    scalar = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
-    return emit(Pad(*added), x, scalar)
+    if any(n != 0 for side in added for n in side):
+        scalar = reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype)
+        x = emit(Pad(*added), x, scalar)
+    starts = (symbolic.maximum(-low, 0) for low in before)
+    return view(x, shape, [n + at for n, at in zip(starts, symbolic.axes(shape), strict=True)])
 
 
 def windows(x: Value, sliding: Sequence[Window], fill: Any = 0) -> Value:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from firesteel import dtypes, ops
 from firesteel.graph import Value
+from firesteel.importers.onnx import strings
 from firesteel.importers.onnx.operands import choice
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import narrow_types
@@ -56,7 +57,7 @@ _binary("GreaterOrEqual", lambda a, b: b <= a)
 
 
 def _equal(a: Value, b: Value) -> Value:
-    return ops.equal(a, b)
+    return strings.equal(a, b) if a.dtype == dtypes.OBJECT else ops.equal(a, b)
 
 
 _binary("Equal", _equal)
@@ -107,7 +108,7 @@ def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
 
 @in_float32
 def _power(x: Value, exponent: Value) -> Value:
-    known = exponent.data.item() if exponent.data is not None and exponent.size == 1 else None
+    known = exponent.data.item() if exponent.data is not None and exponent.size == 1 else np.nan
     if known in range(1, _SMALL_POWER + 1):
         square = x * x if known > 1 else x
         result = square * square if known == 4 else square * x if known == 3 else square
@@ -177,7 +178,8 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 
 def _convert(x: Value, dtype: dtypes.DType, saturate: int, round_mode: str) -> Value:
-    return narrow_types.convert(x, dtype, bool(saturate), round_mode)
+    convert = strings.cast if dtypes.OBJECT in (x.dtype, dtype) else narrow_types.convert
+    return convert(x, dtype, bool(saturate), round_mode)
 
 
 @operator("Cast")

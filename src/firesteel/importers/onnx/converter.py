@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,9 +18,9 @@ import onnx_ir as ir
 
 from firesteel import errors
 from firesteel.errors import LimitError, ModelError, UnsupportedError
-from firesteel.graph import Source, Value, builder, constant, layer
+from firesteel.graph import Source, Value, builder, layer
 from firesteel.graph.control import Guard
-from firesteel.importers.onnx import cases, files, registry, schemas
+from firesteel.importers.onnx import cases, files, operands, registry, schemas
 from firesteel.symbolic import Dim
 
 MAX_NESTING = 24
@@ -113,8 +114,17 @@ class Converter:
         self.given = set(inputs)
         self.pending = needed_nodes(self.model.graph, outputs, inputs)[0]
         frame = Frame(schemas.opsets(self.model.opset_imports), dict(inputs))
-        try:
+
+        def of_declared_ranks() -> list[Any]:
+            return [_of_declared_rank(value, self._item(value, frame)) for value in outputs]
+
+        with suppress(cases.RanksDiffer):
             return self.convert(self.model.graph, outputs, frame)
+        # An output has one rank, so the model's declaration says which cases are to be refused.
+        self.cases = 0
+        try:
+            steps = self._steps(self.model.graph, outputs, frame)
+            return self._finish(steps[::-1], of_declared_ranks)
         except cases.RanksDiffer as difference:
             raise UnsupportedError(
                 f"a rank depends on a run-time condition: the results are {difference}. "
@@ -157,7 +167,10 @@ class Converter:
             if value.const_value is None:
                 raise builder.failure(ModelError, f"nothing defines {value.name!r}").exception()
             data = files.array(value.const_value, self.path)
-            frame.values[value] = constant(data, name=value.name or "")
+            weight = operands.literal(data, value.name or "")
+            if weight.node is not None:  # Strings are made by a node, which only this body sees.
+                return weight
+            frame.values[value] = weight
         return frame.values[value]
 
     def _node(self, node: ir.Node, frame: Frame) -> list[Step]:
@@ -308,6 +321,15 @@ def _attributes(node: ir.Node, frame: Frame) -> Iterator[tuple[str, ir.Attr]]:
         )
         if found is not None and name not in _MEANINGLESS_ATTRIBUTES:
             yield name, found
+
+
+def _of_declared_rank(output: ir.Value, item: Any) -> Any:
+    if isinstance(item, Value) and output.shape is not None and len(output.shape) != item.rank:
+        raise errors.ShapeError(
+            f"with these inputs, the output {output.name!r} would have rank {item.rank}, not the "
+            f"{len(output.shape)} that the model declares. Build for their sizes with `shapes`"
+        )
+    return item
 
 
 def _stop_at_certain_failure(nodes: Sequence[Any]) -> None:

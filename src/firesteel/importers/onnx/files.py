@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from firesteel.errors import FileError, ModelError, OptionError
 

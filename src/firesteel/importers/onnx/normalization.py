@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from firesteel import dtypes, ops
+from firesteel import ops
 from firesteel.graph import Value
 from firesteel.importers.onnx.operands import invalid, per_channel
 from firesteel.importers.onnx.pooling import lp_norm

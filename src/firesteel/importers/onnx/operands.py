@@ -6,10 +6,19 @@ condition for "it is listed", and sizes select on those. Constant axes make them
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from firesteel import dtypes, ops, symbolic
 from firesteel.errors import ModelError
 from firesteel.graph import Value, builder
+from firesteel.graph.core import VALUE
+from firesteel.importers.onnx import strings
 from firesteel.symbolic import MAX_SIZE, Dim
+
+
+def literal(data: np.ndarray, name: str = "") -> Value:
+    """A tensor whose contents are in the model."""
+    return strings.constant(data) if data.dtype == dtypes.OBJECT else ops.constant(data, name=name)
 
 
 def invalid(message: str) -> Exception:
@@ -33,7 +42,11 @@ def clamped(x: Value | Sequence[int], low: int = -MAX_SIZE) -> list[Dim]:
 
 def axis_list(axes: Value | Sequence[int], rank: int) -> list[Dim]:
     """Distinct axes from 0 to `rank - 1`."""
-    given = ops.to_sizes(axes, -rank, max(rank - 1, 0), 0) if isinstance(axes, Value) else axes
+    if isinstance(axes, Value) and ops.known_sizes(axes) is None:
+        valid = (axes >= -rank) & (axes < rank)
+        axes = ops.check(axes, valid, "there is no axis ", VALUE, f" at rank {rank}")
+        axes = ops.where(axes < 0, axes + rank, axes)
+    given = ops.to_sizes(axes, 0, max(rank - 1, 0), 0) if isinstance(axes, Value) else axes
     if len(given) > rank:
         raise invalid(f"{len(given)} axes are listed at rank {rank}")
     found: list[Dim] = []
@@ -72,13 +85,13 @@ def squeeze(x: Value, axes: Sequence[Dim]) -> Value:
         size = pick(range(x.rank), x.shape, axis, 1)
         ops.require(symbolic.equal(size, 1), "cannot remove axis ", axis, ", of size ", size)
     places = _places_without(axes, x.rank)
-    shape = [pick(places, x.shape, place, 1) for place in range(x.rank - len(axes))]
+    shape = [ops.opaque(pick(places, x.shape, place, 1)) for place in range(x.rank - len(axes))]
     return ops.view(x, shape, [pick(range(len(shape)), symbolic.axes(shape), p, 0) for p in places])
 
 
 def unsqueeze(x: Value, axes: Sequence[Dim]) -> Value:
     places = _places_without(axes, x.rank + len(axes))
-    shape = [pick(range(x.rank), x.shape, place, 1) for place in places]
+    shape = [ops.opaque(pick(range(x.rank), x.shape, place, 1)) for place in places]
     return ops.view(x, shape, [pick(places, symbolic.axes(shape), a, 0) for a in range(x.rank)])
 
 

@@ -16,9 +16,10 @@ from firesteel import dtypes as element_types
 from firesteel import ops, symbolic
 from firesteel.dtypes import OBJECT, DType
 from firesteel.errors import InputError, ModelError, OptionError, ShapeError, UnsupportedError
-from firesteel.graph import Graph, Network, Range, Source, Value, building, constant, layer, prune
+from firesteel.graph import Graph, Network, Range, Source, Value, building, layer, prune
 from firesteel.importers.onnx import containers, files
 from firesteel.importers.onnx.converter import Converter, needed_nodes
+from firesteel.importers.onnx.operands import literal
 from firesteel.importers.onnx.registry import element_type
 from firesteel.symbolic import Dim, Shape
 
@@ -195,7 +196,7 @@ def _pin(
             raise ShapeError(
                 f"the constant for {name!r} has shape {list(data.shape)}, but needs {list(shape)}"
             )
-    return constant(data, name=name)
+    return literal(data, name)
 
 
 def _input_shapes(

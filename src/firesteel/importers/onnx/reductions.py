@@ -39,6 +39,7 @@ def _apart(x: Value, axes: Sequence[Dim]) -> Value:
     """Each axis twice, kept and then reduced. Whichever does not apply has size 1."""
     pairs = list(zip(operands.listed(axes, x.rank), x.shape, strict=True))
     shape = [select(gone, 1, n) for gone, n in pairs] + [select(gone, n, 1) for gone, n in pairs]
+    shape = list(map(ops.opaque, shape))
     at = symbolic.axes(shape)
     return ops.view(x, shape, [at[axis] + at[x.rank + axis] for axis in range(x.rank)])
 
@@ -79,13 +80,11 @@ def _running(
     (along,) = operands.axis_list(axis, x.rank)
     rows = x
     if not isinstance(along, int):
-        sides = (symbolic.at_least, symbolic.equal, lambda a, b: symbolic.at_least(b, a))
-        offsets = (1, 0, -1)
-        shape = [
-            symbolic.product(select(side(along, k + offset), n, 1) for k, n in enumerate(x.shape))
-            for side, offset in zip(sides, offsets, strict=True)
-        ]
-        rows, along = ops.reshape(x, shape), 1
+        before = [select(symbolic.at_least(along, k + 1), n, 1) for k, n in enumerate(x.shape)]
+        after = [select(symbolic.at_least(k - 1, along), n, 1) for k, n in enumerate(x.shape)]
+        length = operands.pick(range(x.rank), x.shape, along, 1)
+        shape = [symbolic.product(before), length, symbolic.product(after)]
+        rows, along = ops.reshape(x, list(map(ops.opaque, shape))), 1
     rows = ops.flip(rows, along) if reverse else rows
     if exclusive:
         shift = [int(k == along) for k in range(rows.rank)]

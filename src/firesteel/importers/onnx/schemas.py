@@ -12,6 +12,14 @@ from firesteel import dtypes
 from firesteel.errors import ModelError, UnsupportedError
 from firesteel.graph import Value, builder
 
+# The first word that a type's name holds, in ONNX's spelling or NumPy's, gives its kind.
+_KINDS = {
+    **dict.fromkeys(("seq", "optional", "map"), "container"),
+    **dict.fromkeys(("float", "double"), "float"),
+    **dict.fromkeys(("string", "object"), "string"),
+    **{word: word for word in ("int", "bool", "complex")},
+}
+
 
 def domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
@@ -42,23 +50,38 @@ def has_body(node: ir.Node, opset: int) -> bool:
 
 
 def check_inputs(node: ir.Node, opset: int, inputs: Sequence[Any]) -> None:
-    """Refuse a node that lacks a required input, or has a container where a tensor belongs."""
+    """Refuse a node that lacks a required input, or has one of the wrong kind of type."""
     schema = find(node.op_type, opset, node.domain)
     for n, formal in enumerate(schema.inputs if schema else ()):
         item = inputs[n] if n < len(inputs) else None
         # Exporters leave out Resize's `roi`, which opset 11 requires and ONNX Runtime does not.
         if item is None and formal.option == formal.option.Single and node.op_type != "Resize":
             raise builder.failure(ModelError, f"its input {formal.name!r} is missing").exception()
-        only_tensors = all(kind.startswith("tensor") for kind in formal.types)
-        if only_tensors and not isinstance(item, Value | None):
-            message = f"its input {formal.name!r} must be a tensor"
+        if item is not None and _kind(item) not in _kinds(node.op_type, node.domain, formal.name):
+            found = item.dtype.name if isinstance(item, Value) else "a sequence or an optional"
+            message = f"its input {formal.name!r} cannot be {found}"
             raise builder.failure(ModelError, message).exception()
+
+
+def _kind(item: Any) -> str:
+    if not isinstance(item, Value):
+        return "container"
+    return next(kind for word, kind in _KINDS.items() if word in item.dtype.name)
+
+
+@cache
+def _kinds(name: str, home: str, parameter: str) -> set[str]:
+    """The kinds of type that an input has in any opset. Real files break the finer rules."""
+    versions = (find(name, opset, home) for opset in range(1, onnx.defs.onnx_opset_version() + 1))
+    formals = [f for schema in versions if schema for f in schema.inputs if f.name == parameter]
+    texts = {text for formal in formals for text in formal.types}
+    return {next(kind for word, kind in _KINDS.items() if word in text) for text in texts}
 
 
 def expand(
     node: ir.Node, opset: int, inputs: Sequence[Any], attributes: dict[str, ir.Attr]
 ) -> tuple[ir.Function | None, dict[str, ir.Attr]]:
-    """The function that defines this node, if any, and the node's attributes with their defaults."""
+    """The function that defines this node, if any, and its attributes with their defaults."""
     schema: Any = find(node.op_type, opset, node.domain)
     if not has_body(node, opset):
         return None, attributes

@@ -41,7 +41,7 @@ def constant(
     ]
     if len(given) != 1:
         raise invalid(f"it needs one value, not {len(given)}")
-    return ops.constant(given[0])
+    return operands.literal(given[0])
 
 
 @operator("Identity")
@@ -52,11 +52,8 @@ def identity(x: Any) -> list[Any]:
 def _sizes(x: Value) -> list[Dim]:
     sizes = ops.to_sizes(x)
     for n in sizes:
-        ops.require(
-            at_least(n, 0) * at_least(symbolic.MAX_SIZE, min(symbolic.bounds(n))),
-            "an axis cannot have size ",
-            n,
-        )
+        fits = symbolic.bounds(n)[0] <= symbolic.MAX_SIZE
+        ops.require(at_least(n, 0) if fits else 0, "an axis cannot have size ", n)
     return sizes
 
 
@@ -102,7 +99,7 @@ def _whole_number(x: Value) -> Dim | None:
         fits = at_least(_FLOAT32_EXACT, known[0]) * at_least(known[0], -_FLOAT32_EXACT)
         ops.require(fits, "a range of floats cannot count exactly to ", known[0])
         return known[0]
-    return (ops.known_sizes(x) or [None])[0]
+    return known[0] if (known := ops.known_sizes(x)) else None
 
 
 @operator("Shape")
@@ -132,9 +129,7 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         sizes = [
             select(is_open, x.size // rest, n) for is_open, n in zip(open_axes, sizes, strict=True)
         ]
-        for n in sizes:
-            ops.require(at_least(n, 0), "an axis cannot have size ", n)
-        sizes = [symbolic.maximum(n, 0) for n in sizes]
+        sizes = list(map(ops.opaque, sizes))
     return ops.reshape(x, sizes)
 
 

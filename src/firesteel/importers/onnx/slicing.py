@@ -6,7 +6,7 @@ import numpy as np
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Value
-from firesteel.importers.onnx.operands import axis_list, choice, clamped, invalid, pick
+from firesteel.importers.onnx.operands import axis_list, choice, clamped, invalid, literal, pick
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import padding
 from firesteel.symbolic import MAX_SIZE, Dim
@@ -112,7 +112,7 @@ def pad(
 
 
 def _zero(x: Value) -> Value:
-    return ops.constant(np.zeros((), x.dtype))
+    return literal(np.array("" if x.dtype == dtypes.OBJECT else 0, x.dtype))
 
 
 @operator("Trilu")
