@@ -8,14 +8,14 @@ from typing import Any
 
 import firesteel
 from firesteel import graph as graphs
-from firesteel import passes, symbolic
+from firesteel import ops, passes, symbolic
 from firesteel.backends.cpu import targets
 from firesteel.backends.cpu.backend import CpuBackend
 from firesteel.backends.program import Backend, Progress
 from firesteel.errors import HostOperatorError, OptionError
 from firesteel.format import container
-from firesteel.format.manifest import Manifest, TensorSpec
-from firesteel.graph import Graph, Network, Value
+from firesteel.format.manifest import Manifest, Program, TensorSpec
+from firesteel.graph import Graph, Network, Value, recipes
 from firesteel.graph.control import HostCall
 from firesteel.importers.onnx import read
 from firesteel.runtime import Engine
@@ -50,6 +50,7 @@ def build(
     model: Any,
     *,
     target: str | Sequence[str] = "host",
+    refittable: bool = False,
     options: Options | Mapping[str, Any] | None = None,
     progress: Progress = lambda stage, done, total: None,
     **reading: Any,
@@ -66,19 +67,46 @@ def build(
     progress("reading", 0, 1)
     network = _network(model, reading)
     _refuse_host_operators(network.graph, chosen.host_operators)
-    inputs, outputs = _specs(network)
-    metadata = network.metadata
+    return Engine(_compile(network, backends, chosen, refittable, progress))
+
+
+def _compile(
+    network: Network,
+    backends: Collection[Backend],
+    options: Options,
+    refittable: bool,
+    progress: Progress,
+) -> container.Image:
     programs, sections = [], {}
     for backend in backends:
-        for n, (_, result) in enumerate(_stages(network.graph, backend, chosen)):  # noqa: B007
+        stages = _stages(network.graph, backend, options, refittable)
+        for n, (_, result) in enumerate(stages):  # noqa: B007
             progress("optimizing", n + 1, len(STAGES))
         assert isinstance(result, Plan)
         program, parts = backend.compile(result, progress)
+        if refittable:
+            parts |= _recipe_sections(result, program, progress)
         programs.append(program)
         sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
     progress("packing weights", 0, 1)
-    manifest = Manifest(firesteel.__version__, inputs, outputs, metadata, tuple(programs))
-    return Engine(container.assemble(manifest, sections))
+    manifest = Manifest(firesteel.__version__, *_specs(network), network.metadata, tuple(programs))
+    return container.assemble(manifest, sections)
+
+
+def _recipe_sections(plan: Plan, program: Program, progress: Progress) -> dict[str, Any]:
+    """An engine from the model's weights to the stored ones, and the weights that it starts with.
+
+    Each of its outputs is named by the number of the part of the weights section that it fills.
+    """
+    stored = {str(n): buffer for n, buffer in enumerate(plan.constants) if buffer.recipe}
+    graph, weights = recipes.unfold([buffer.recipe for buffer in stored.values() if buffer.recipe])
+    with graphs.building(graph):
+        graph.outputs = [
+            ops.transpose(x, b.order) for x, b in zip(graph.outputs, stored.values(), strict=True)
+        ]
+    backend = CpuBackend(targets.covered_by(program.processor))
+    image = _compile(Network(graph, list(stored)), [backend], Options(), False, progress)
+    return {"recipe": [image.data], "originals": [weight.data for weight in weights]}
 
 
 def stage_text(
@@ -97,8 +125,10 @@ def stage_text(
     return plans.text(result) if isinstance(result, Plan) else graphs.text(result)
 
 
-def _stages(graph: Graph, backend: Backend, options: Options) -> Iterator[tuple[str, Graph | Plan]]:
-    yield "imported", _checked(graph)
+def _stages(
+    graph: Graph, backend: Backend, options: Options, refittable: bool = False
+) -> Iterator[tuple[str, Graph | Plan]]:
+    yield "imported", (graph := _checked(recipes.settle(graph, refittable)))
     yield "optimized", (graph := _checked(passes.optimize(graph, options.skip_passes)))
     yield "lowered", (graph := _checked(backend.lower(graph)))
     yield "plan", schedule(graph, backend.lanes)

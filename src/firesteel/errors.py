@@ -103,4 +103,4 @@ class CompilerError(Error):
     code = 17
 
 
-BY_CODE: dict[int, type[Error]] = {kind.code: kind for kind in (Error, *Error.__subclasses__())}
+BY_CODE = {Error.code: Error} | {kind.code: kind for kind in Error.__subclasses__()}

@@ -17,7 +17,17 @@ from numpy.typing import DTypeLike
 from firesteel import dtypes, errors, symbolic
 from firesteel.graph import folding
 from firesteel.graph.control import Guard
-from firesteel.graph.core import Failure, Graph, Node, Primitive, Source, Value
+from firesteel.graph.core import (
+    Failure,
+    Folded,
+    Graph,
+    Node,
+    Primitive,
+    Recipe,
+    Source,
+    Value,
+    Weight,
+)
 from firesteel.graph.primitives import Map, Table, View
 from firesteel.symbolic import Dim, Symbol
 
@@ -84,7 +94,12 @@ def new_symbol(role: str, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int
 def constant(data: Any, dtype: DTypeLike | None = None, name: str = "") -> Value:
     """A tensor with known contents. The array is not copied, and must not change."""
     array = np.asarray(data, None if dtype is None else dtypes.of(dtype))
-    return Value(array.dtype, array.shape, data=array, name=name)
+    value = Value(array.dtype, array.shape, data=array, name=name)
+    # Scalars and wide integers are settings, such as exponents and shapes, and not weights.
+    if name and array.ndim and ("float" in array.dtype.name or "int" in array.dtype.name):
+        is_setting = dtypes.is_integer(array.dtype) and array.itemsize > 1
+        value.recipe = None if is_setting else Weight(name, array)
+    return value
 
 
 def emit(primitive: Primitive, *inputs: Value) -> Value:
@@ -112,7 +127,7 @@ def emit_all(primitive: Primitive, *inputs: Value) -> Sequence[Value]:
         primitive, inputs = folded, ()
     elif folded is not None:
         for value, data in zip(outputs, folded, strict=True):
-            value.data = data
+            value.data, value.recipe = data, _recipe(primitive, inputs, value)
         if not folding.stays_node(primitive, inputs, outputs):
             builder.known[key] = outputs
             return outputs
@@ -124,8 +139,32 @@ def emit_all(primitive: Primitive, *inputs: Value) -> Sequence[Value]:
     return outputs
 
 
+def _recipe(primitive: Primitive, inputs: Sequence[Value], result: Value) -> Folded | None:
+    if not any(x.recipe for x in inputs) or result.size == 0:
+        return None
+    recipe = Folded(primitive, tuple(x.recipe or x for x in inputs), current().source)
+    if isinstance(primitive, View) and not result.shape:
+        # Importers pick a tensor of settings apart like this, and then look at the numbers.
+        for weight in weights_of([recipe]):
+            weight.is_frozen = True
+        return None
+    return recipe
+
+
+def weights_of(recipes: Sequence[Recipe]) -> list[Weight]:
+    seen: dict[Recipe, None] = dict.fromkeys(recipes)
+    stack = list(recipes)
+    while stack:
+        for part in getattr(stack.pop(), "inputs", ()):
+            if not isinstance(part, Value) and part not in seen:
+                seen[part] = None
+                stack.append(part)
+    return [part for part in seen if isinstance(part, Weight)]
+
+
 def _identity(value: Value) -> Hashable:
-    if value.data is not None and value.node is None and value.data.nbytes <= _SMALL_CONSTANT:
+    is_plain = value.node is None and value.recipe is None
+    if is_plain and value.data is not None and value.data.nbytes <= _SMALL_CONSTANT:
         return value.dtype, value.shape, value.data.tobytes()
     return value.primitive if isinstance(value.primitive, Table) else value
 

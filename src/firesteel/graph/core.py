@@ -30,6 +30,8 @@ class Value:
     # The contents, where the build knows them. A broadcast constant has both a node and data.
     data: np.ndarray | None = None
     name: str = ""
+    # How `data` follows from the model's weights, if it does.
+    recipe: Recipe | None = None
 
     __array_ufunc__ = None  # NumPy arrays then defer to the reflected operators.
 
@@ -88,6 +90,27 @@ class Value:
         def __neg__(self) -> Value: ...
         def __invert__(self) -> Value: ...
         def __abs__(self) -> Value: ...
+
+
+@dataclass(eq=False)
+class Weight:
+    """A named constant of the model, which a refit may replace."""
+
+    name: str
+    data: np.ndarray
+    is_frozen: bool = False  # The graph's very structure may depend on its value.
+
+
+@dataclass(frozen=True, eq=False)
+class Folded:
+    """One folded node. It holds none of the arrays in between, so it costs no memory."""
+
+    primitive: Primitive
+    inputs: tuple[Recipe | Value, ...]
+    source: Source
+
+
+Recipe: TypeAlias = Weight | Folded
 
 
 @dataclass(frozen=True)

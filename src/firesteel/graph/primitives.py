@@ -79,7 +79,8 @@ class View(Primitive):
             offset = sum(i * step for i, step in zip(self.index, array.strides, strict=True))
             if form := symbolic.affine(offset, symbolic.axes(self.shape)):
                 known = {**sizes, **dict.fromkeys(symbolic.axes(self.shape), 0)}
-                corner = array[(*(slice(i, i + 1) for i in concrete(self.index, known)), ...)]
+                first: Any = (*(slice(i, i + 1) for i in concrete(self.index, known)), ...)
+                corner = array[first]
                 strided = np.lib.stride_tricks.as_strided
                 # That function cannot describe ml_dtypes' types.
                 raw = corner if x.dtype.hasobject else corner.view(f"u{x.itemsize}")

@@ -86,7 +86,7 @@ class Conv(Primitive):
         count = int(np.prod(places))
         total = np.zeros((len(x), *grouped.shape[:2], count), padded.dtype)
         for tap in np.ndindex(w.shape[2:]):
-            under = [
+            under: Any = [
                 slice(t * window.dilation, t * window.dilation + n * window.stride, window.stride)
                 for t, window, n in zip(tap, self.windows, places, strict=True)
             ]

@@ -1,7 +1,7 @@
 """Passes rebuild a graph node by node, so each also folds constants and merges equal nodes."""
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeAlias
 
@@ -15,10 +15,13 @@ Rule: TypeAlias = Callable[..., Value | None]
 The inputs are values of the new graph, so the rule sees what was rewritten above it."""
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """A copy of `graph` in which the first rule that fits has replaced each node."""
+def rewrite(
+    graph: Graph, rules: Sequence[Rule], constants: Mapping[Value, Value] | None = None
+) -> Graph:
+    """A copy of `graph` in which the first rule that fits has replaced each node, and the given
+    constants have been replaced too."""
     with builder.building(Graph()) as result:
-        _copy(graph, result, rules, ChainMap())
+        _copy(graph, result, rules, ChainMap(dict(constants or {})))
     return prune(result)
 
 

@@ -76,7 +76,7 @@ class Suppress(Primitive):
             low, high = boxes[row][:, :2], boxes[row][:, 2:]
             areas = (high - low).prod(-1)
             kept: list[int] = []
-            for n in range(min(candidates[row], len(areas))):
+            for n in range(min(int(candidates[row]), len(areas))):
                 sides = np.minimum(high[kept], high[n]) - np.maximum(low[kept], low[n])
                 shared = np.maximum(sides, 0).prod(-1)
                 ratios = shared / (areas[kept] + areas[n] - shared)

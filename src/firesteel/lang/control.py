@@ -52,6 +52,9 @@ class Counted:
     stop: Any
     step: Any = 1
 
+    def __iter__(self) -> Iterator[Number]:
+        raise KernelError("write `for ... in parallel(...)` directly in a `@kernel` function")
+
 
 def parallel(tasks: Dim) -> Counted:
     """The kernel's outer loop. Its tasks run in any order, on any of the threads."""

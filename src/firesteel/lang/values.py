@@ -42,7 +42,7 @@ class Number(Operand):
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
 
     @property
@@ -78,6 +78,9 @@ class Number(Operand):
 
     def __bool__(self) -> bool:
         raise KernelError("this value is known only at run time: use `if`, `select`, `&` or `|`")
+
+    def __index__(self) -> int:
+        raise KernelError("this value is known only at run time, and a constant is needed here")
 
     def __repr__(self) -> str:
         return f"<{self.type}>"

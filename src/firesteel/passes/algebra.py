@@ -37,7 +37,7 @@ def _is_neutral(function: str, number: np.generic) -> bool:
         return function == ("and" if number else "or")
     if function in ("add", "sub"):
         # -0.0 + 0.0 is 0.0, so the float that changes nothing when added is -0.0.
-        is_negative = math.copysign(1, number) < 0  # type: ignore[arg-type]
+        is_negative = math.copysign(1, number) < 0
         return number == 0 and (
             dtypes.is_integer(number.dtype) or is_negative == (function == "add")
         )

@@ -1,15 +1,14 @@
 """Fold what surrounds a convolution or a product into it."""
 
+import math
 from dataclasses import replace
-
-import numpy as np
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.primitives import Map, Pad, View
 from firesteel.graph.products import Conv, MatMul
 from firesteel.graph.rewriting import is_shared
-from firesteel.passes.matching import applied, uniform, unviewed
+from firesteel.passes.matching import applied, assume_below, uniform, unviewed
 
 
 def fold_padding(primitive: Primitive, *inputs: Value) -> Value | None:
@@ -40,13 +39,13 @@ def fold_scales(primitive: Primitive, *inputs: Value) -> Value | None:
         scale = numbers if function == "mul" else 1 / numbers
         x, w = product.operands
         scaled = w * (ops.reshape(scale, (-1, *[1] * (w.rank - 1))) if _is_conv(product) else scale)
-        bias = None if bias is None else bias * scale
-        if all(
-            c is None or (c.data is not None and np.isfinite(c.data).all()) for c in (scaled, bias)
-        ):
-            assert product.primitive is not None
-            result = emit(product.primitive, x, scaled)
-            return result if bias is None else result + _spread(bias, product)
+        # An infinite weight times an input of zero would make a NaN that the model does not.
+        finite = [
+            assume_below(c, math.inf) for c in (scaled, *([] if bias is None else [bias * scale]))
+        ]
+        if all(c is not None for c in finite):
+            result = emit(product.primitive, x, finite[0])  # type: ignore[arg-type]
+            return result if bias is None else result + _spread(finite[1], product)  # type: ignore[arg-type]
     return None
 
 

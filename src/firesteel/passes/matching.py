@@ -2,8 +2,12 @@
 
 from typing import Any
 
-from firesteel.graph import Value
-from firesteel.graph.primitives import Map, View
+import numpy as np
+
+from firesteel import ops
+from firesteel.errors import DataError
+from firesteel.graph import Value, builder, emit
+from firesteel.graph.primitives import Check, Map, View
 
 
 def applied(value: Value, function: str) -> tuple[Value, ...]:
@@ -19,4 +23,20 @@ def unviewed(value: Value) -> Value:
 def uniform(value: Value) -> Any:
     """The number in every element, if the build knows that there is just one, and else None."""
     data = unviewed(value).data
-    return data.flat[0] if data is not None and data.size == 1 else None
+    is_fixed = unviewed(value).recipe is None
+    return data.flat[0] if data is not None and data.size == 1 and is_fixed else None
+
+
+def assume_below(weights: Value, limit: float) -> Value | None:
+    """The weights, if all their magnitudes are below a limit. A refit will check that again."""
+    if weights.data is None or not (np.abs(weights.data) < limit).all():
+        return None
+    if weights.recipe is None:
+        return weights
+    outliers = ops.reduce_max(~(abs(weights) < limit), keepdims=True)
+    names = ", ".join(repr(weight.name) for weight in builder.weights_of([weights.recipe]))
+    failure = builder.failure(
+        DataError, f"the engine needs what follows from {names} to be below {limit}"
+    )
+    one = emit(Check(failure), ops.full(outliers.shape, 1, "int32"), ~outliers)
+    return weights * ops.cast(one, weights.dtype)

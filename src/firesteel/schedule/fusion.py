@@ -103,7 +103,7 @@ class Fuser:
     def _read(
         self, group: Group | None, masked: bool, value: Value, position: Shape, *picks: Term
     ) -> Term:
-        if is_constant(value) and value.size == 1 and not value.dtype.hasobject:
+        if is_constant(value) and value.size == 1 and value.recipe is None:
             return terms.constant(value.data, value.dtype)
         position, picks = _without_plain_picks(position, picks)
         primitive = value.primitive

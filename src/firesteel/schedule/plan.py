@@ -12,6 +12,7 @@ from firesteel import symbolic
 from firesteel.dtypes import DType
 from firesteel.graph import Failure, Primitive, Source, terms
 from firesteel.graph.control import HostCall
+from firesteel.graph.core import Recipe
 from firesteel.graph.terms import Term
 from firesteel.symbolic import Dim, Index, Shape, Symbol
 
@@ -24,6 +25,7 @@ class Buffer:
     shape: Shape
     inner: int | None = None  # The axis with stride 1. None until the layout pass has chosen.
     data: np.ndarray | None = None  # For a constant, in logical order.
+    recipe: Recipe | None = None
     is_external: bool = False  # The caller supplies it.
     # One that outlives its scope, or whose size comes from data, has a block to itself. It starts
     # at `offset`, and the bytes before that stay as they are when the block grows.

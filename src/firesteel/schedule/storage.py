@@ -71,7 +71,8 @@ class Storage:
         raise AssertionError("a value's own buffer can take any layout")
 
     def _add(self, value: Value, inner: int | None) -> Buffer:
-        buffer = Buffer(value.dtype, value.shape, inner, value.data if is_constant(value) else None)
+        contents = (value.data, value.recipe) if is_constant(value) else (None, None)
+        buffer = Buffer(value.dtype, value.shape, inner, *contents)
         buffers = self.buffers[value]
         # Readers that take any layout read the first, and an output is rarely in the best one.
         buffers.insert(len(buffers) if value in self.given else 0, buffer)

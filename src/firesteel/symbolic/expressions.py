@@ -67,6 +67,9 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError(f"the value of {self} is not known until run time")
 
+    def __index__(self) -> int:
+        raise TypeError(f"the value of {self} is not known until run time")
+
     def __repr__(self) -> str:
         return self.text(_PRINT_DEPTH)
 
@@ -294,7 +297,7 @@ def _factors(divisor: Dim, dividend: Dim) -> list[Dim]:
     """The proper factors of `divisor` that may cancel against part of `dividend`."""
     content = math.gcd(*terms(divisor).values())
     shared = {math.gcd(content, scale) for scale in terms(dividend).values()}
-    found: list[Dim] = sorted(shared - {1}, reverse=True)
+    found: list[Dim] = [*sorted(shared - {1}, reverse=True)]
     if len(terms(divisor)) == 1:
         found += [atom for atom in next(iter(terms(divisor))) if atom.bounds[0] >= 0]
     return [factor for factor in found if factor != divisor]

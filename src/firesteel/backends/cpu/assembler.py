@@ -4,6 +4,7 @@ LLVM holds a lock that keeps threads from working in parallel, and a fork can in
 worker is a new interpreter that runs this file alone, and imports nothing else of ours.
 """
 
+import contextlib
 import functools
 import os
 import pickle
@@ -91,9 +92,10 @@ def assemble_all(
 
 
 def _serve() -> None:
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(assemble(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            pickle.dump(assemble(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -62,7 +62,8 @@ def lower(attention: Attention, inputs: Sequence[Value], target: Target) -> Valu
 
 def generate(spec: Kernel, target: Target) -> Dim:
     q, _, v = (x for x in spec.operands if isinstance(x, Strided))
-    assert isinstance(primitive := spec.primitive, PackedAttention)
+    primitive = spec.primitive
+    assert isinstance(primitive, PackedAttention)
     _tasks(spec, primitive, Scope(target))
     pairs = symbolic.product(q.shape[:-1]) * v.shape[-2]
     return pairs * (q.shape[-1] + primitive.features + 32) // (2 * primitive.key_tile.lanes)

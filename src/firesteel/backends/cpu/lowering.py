@@ -35,9 +35,9 @@ def _lower(target: Target, primitive: Primitive, *inputs: Value) -> Value | None
     )
     operands = [x if primitive.inlines(n) else ops.cast(x, wide) for n, x in enumerate(inputs)]
     if isinstance(primitive, MatMul):
-        result = _matmul(*operands, target=target)
+        result = _matmul(operands[0], operands[1], target)
     elif isinstance(primitive, Conv):
-        result = _conv(primitive, *operands, target=target)
+        result = _conv(primitive, operands[0], operands[1], target)
     else:
         result = attention.lower(
             replace(primitive, score=_on_float32(primitive.score)), operands, target

@@ -130,7 +130,8 @@ def _loops(batches: Dim, rows: Dim, columns: Dim, tile: Shape) -> tuple[Dim, ...
 
 def generate_matmul(spec: Kernel, target: Target) -> Dim:
     a, b = _operands(spec)
-    assert isinstance(primitive := spec.primitive, PackedMatMul)
+    primitive = spec.primitive
+    assert isinstance(primitive, PackedMatMul)
     outer, inner = b.shape[:-3], a.shape[len(b.shape) - 3 : -1]
     sizes = (symbolic.product(outer), symbolic.product(inner), primitive.columns)
     batch, row, panel, column = _loops(*sizes, primitive.tile)
@@ -145,7 +146,8 @@ def generate_matmul(spec: Kernel, target: Target) -> Dim:
 
 def generate_conv(spec: Kernel, target: Target) -> Dim:
     x, w = _operands(spec)
-    assert isinstance(primitive := spec.primitive, PackedConv)
+    primitive = spec.primitive
+    assert isinstance(primitive, PackedConv)
     conv = primitive.conv
     pixels = (x.shape[0], *conv.places(x.shape))
     depth, filters = x.shape[1] // conv.groups, primitive.filters // conv.groups

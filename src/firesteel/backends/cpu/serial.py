@@ -34,7 +34,8 @@ def _rows(spec: Kernel, target: Target, body: Callable[[Scope, Shape, Write], No
 
 def generate_scan(spec: Kernel, target: Target) -> Dim:
     (x,) = spec.operands
-    assert isinstance(scan := spec.primitive, Scan) and isinstance(x, Strided)
+    scan = spec.primitive
+    assert isinstance(scan, Scan) and isinstance(x, Strided)
 
     @kernel
     def row(scope: Scope, position: Shape, write: Write) -> None:
@@ -51,7 +52,8 @@ def generate_scan(spec: Kernel, target: Target) -> Dim:
 def generate_sort(spec: Kernel, target: Target) -> Dim:
     """A heap holds the best `count` so far, with the worst of them on top."""
     (x,) = spec.operands
-    assert isinstance(sort := spec.primitive, Sort) and isinstance(x, Strided)
+    sort = spec.primitive
+    assert isinstance(sort, Sort) and isinstance(x, Strided)
     keys, places = lang.scratch(INT64, sort.count), lang.scratch(INT64, sort.count)
 
     @kernel

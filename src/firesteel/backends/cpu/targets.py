@@ -7,6 +7,7 @@ import numpy as np
 from firesteel.backends.cpu.assembler import Machine
 from firesteel.errors import TargetError
 from firesteel.format import processor
+from firesteel.format.manifest import Processor
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ TARGETS = {
         Target("aarch64", "aarch64", ("neon",), 16, 32, (Tile(6, 4), Tile(8, 3), Tile(12, 1))),
     )
 }
+
+
+def covered_by(needs: Processor) -> Target:
+    """The best target that runs wherever those needs are met."""
+    fitting = (t for t in TARGETS.values() if t.architecture == needs.architecture)
+    return next(t for t in fitting if set(t.features) <= set(needs.features))
 
 
 def find(name: str) -> Target:

@@ -32,6 +32,7 @@ from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Conv
 from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
+from firesteel.passes.matching import assume_below
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
 
@@ -43,6 +44,7 @@ _PREFETCH_SHARES = 2
 _SPREAD_BITS = 8 << 23
 _HUGE_BITS = (127 + 100) << 23
 _ONE_BITS = 127 << 23
+_LARGEST_WEIGHT = 2.0**20
 # For the cost model: the bytes that memory brings a core in a cycle, and the cycles that a
 # transform takes for one vector at one point.
 _MEMORY_BYTES = 6
@@ -51,7 +53,7 @@ _TRANSFORM_CYCLES = 4
 
 @dataclass(frozen=True)
 class WinogradConv(Primitive):
-    """`PackedConv`, with the transformed filters, `[panels, points, C, width]`, as a third input."""
+    """`PackedConv` with a third input: the transformed filters, `[panels, points, C, width]`."""
 
     direct: PackedConv
     transforms: tuple[Transform, ...]
@@ -96,10 +98,10 @@ def lower(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
         return points * (math.hypot(products, traffic) + changing * _TRANSFORM_CYCLES)
 
     transforms = min([direct, *options], key=cycles)
-    if transforms is direct or not np.abs(w.data).max() < 2.0**20:
+    if transforms is direct or (bounded := assume_below(w, _LARGEST_WEIGHT)) is None:
         return None
     primitive = WinogradConv(PackedConv(conv, filters, tile), transforms)
-    packed = pack_filters(w, 1, tile.width)
+    packed = pack_filters(bounded, 1, tile.width)
     matrix = functools.reduce(np.kron, (transform.for_filters for transform in transforms))
     by_tap = ops.reshape(packed, (-1, matrix.shape[1], channels * tile.width))
     transformed = ops.constant(matrix, FLOAT32) @ by_tap
@@ -144,7 +146,8 @@ def _separably(
 
 class _Generator:
     def __init__(self, spec: Kernel, target: Target) -> None:
-        assert isinstance(primitive := spec.primitive, WinogradConv)
+        primitive = spec.primitive
+        assert isinstance(primitive, WinogradConv)
         self.x, self.direct, self.filters_in = (x for x in spec.operands if isinstance(x, Strided))
         self.scope, self.transforms, self.points = (
             Scope(target),
@@ -224,7 +227,7 @@ class _Generator:
         return inside
 
     @kernel
-    def _transform_inputs(self, scope: Scope, row: Number) -> None:
+    def _transform_inputs(self, scope: Scope, row: Any) -> None:
         inside = self._locate_pixels(scope)
         lanes = math.gcd(self.tile.lanes, self.channels)
         # Every output sees one of these inputs, so they bound the largest input of each from below.
@@ -233,7 +236,7 @@ class _Generator:
             for t in self.transforms
         ]
         sizes = [t.inputs for t in self.transforms]
-        witnesses = [symbolic.flatten(at, sizes) for at in itertools.product(*seen)]
+        witnesses = [int(symbolic.flatten(at, sizes)) for at in itertools.product(*seen)]
         largest = Registers((len(witnesses) + 2,), lang.splat(0, lanes, INT32))
 
         for channel in range(0, self.channels, lanes):
@@ -255,7 +258,7 @@ class _Generator:
             # Among zeros, the error only has to be small beside a bias of ordinary size.
             least = lang.minimum(
                 least, lang.select(inside[n], lang.select(own == 0, _ONE_BITS, own), top)
-            )  # type: ignore[index]
+            )
         self.is_unsafe[row] = lang.cast((top - least > _SPREAD_BITS) | (top > _HUGE_BITS), INT64)
 
     @kernel
@@ -291,7 +294,7 @@ class _Generator:
                 )
 
     @kernel
-    def _finish(self, scope: Scope, row: Number, panel: Dim) -> None:
+    def _finish(self, scope: Scope, row: Any, panel: Dim) -> None:
         width, lanes = self.tile.width, self.tile.lanes
         if self.is_unsafe[row]:
             self._directly(scope, scope.pointer(self.direct, (0, panel, 0, 0)))
