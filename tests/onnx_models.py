@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+import firesteel as fs
 from firesteel import graph
 from firesteel.importers.onnx import read
 
@@ -85,7 +86,11 @@ def _unboxed(x):
 
 def run(model, inputs, *, rtol=None, atol=None, **options):
     """The outputs, as a list. The engine's must agree with those of the NumPy evaluation."""
-    return evaluate(model, inputs, **options)
+    expected = evaluate(model, inputs, **options)
+    engine = fs.build(model, **options)
+    outputs = list(engine.run({spec.name: inputs[spec.name] for spec in engine.inputs}).values())
+    assert_close(outputs, expected, rtol=rtol, atol=atol)
+    return outputs
 
 
 def onnxruntime_outputs(model, inputs):
@@ -113,6 +118,9 @@ def compare(model, inputs, *, rtol=None, atol=None, **options):
 
 def assert_close(actual, expected, *, rtol=None, atol=None):
     """Equal types and shapes, and equal values: for floats, within a tolerance for their type."""
+    if expected is None or isinstance(expected, dict):
+        assert actual == expected
+        return
     if isinstance(expected, list | tuple):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):

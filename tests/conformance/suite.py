@@ -21,6 +21,7 @@ from onnx import numpy_helper
 from onnx.backend.test import loader
 
 import firesteel as fs
+from firesteel import backend
 from tests import onnx_models
 
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())
@@ -91,7 +92,7 @@ def _plain(item):
 
 
 def with_engine(model):
-    return fs.backend.prepare(model).run
+    return backend.prepare(model).run
 
 
 def with_numpy(model):

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from firesteel import errors, ops
+from firesteel import errors, ops, symbolic
 from firesteel.graph import Graph, Value, builder, building
 from firesteel.importers.onnx.containers import Form
-from firesteel.symbolic import Dim
+from firesteel.symbolic import Dim, Symbol
 
 # What a body raises when no run could get through it, as opposed to one that Firesteel lacks.
 _IMPOSSIBLE = (errors.ShapeError, errors.ModelError, errors.DataError)
@@ -28,6 +28,30 @@ class Undecided(Exception):
 
 class RanksDiffer(Exception):
     """Two cases reach the end of a graph with results of different ranks."""
+
+
+@dataclass
+class NeverEmpty(Exception):
+    """The model cannot run when this size of an input is 0, so it is worth reading again."""
+
+    size: Symbol
+
+
+def insist_on_size(n: Dim) -> None:
+    """Require that `n`, such as `2 * length - 1`, is not negative.
+
+    If only an empty input breaks that, the input's bounds should exclude it. Unlike a guard, they
+    are known to the simplifier, which otherwise carries the empty case through every later size.
+    """
+    scope = builder.current()
+    inputs = {size for x in scope.graph.inputs for size in x.shape}
+    if not scope.known.maps[1:] and len(used := symbolic.symbols(n)) == 1 and used <= inputs:
+        (size,) = used
+        filled = symbolic.substitute(n, {size: size + 1})
+        is_refused = symbolic.substitute(n, {size: 0}) < 0  # type: ignore[operator]
+        if size.bounds[0] == 0 and is_refused and symbolic.never_negative(filled):
+            raise NeverEmpty(size)
+    ops.require(symbolic.at_least(n, 0), "an axis cannot have size ", n)
 
 
 def decide(condition: Dim) -> bool:

@@ -90,6 +90,8 @@ def squeeze(x: Value, axes: Sequence[Dim]) -> Value:
 
 
 def unsqueeze(x: Value, axes: Sequence[Dim]) -> Value:
+    if len(fixed := [axis for axis in axes if isinstance(axis, int)]) == len(axes):
+        return ops.unsqueeze(x, fixed)
     places = _places_without(axes, x.rank + len(axes))
     shape = [ops.opaque(pick(range(x.rank), x.shape, place, 1)) for place in places]
     return ops.view(x, shape, [pick(places, symbolic.axes(shape), a, 0) for a in range(x.rank)])

@@ -18,6 +18,7 @@ from firesteel.dtypes import OBJECT, DType
 from firesteel.errors import InputError, ModelError, OptionError, ShapeError, UnsupportedError
 from firesteel.graph import Graph, Network, Range, Source, Value, building, layer, prune
 from firesteel.importers.onnx import containers, files
+from firesteel.importers.onnx.cases import NeverEmpty
 from firesteel.importers.onnx.converter import Converter, needed_nodes
 from firesteel.importers.onnx.operands import literal
 from firesteel.importers.onnx.registry import element_type
@@ -64,21 +65,31 @@ def read(
     _pick(shapes, {_name(value): value for value in starts + pinned}, "shapes", "input")
     _pick(dtypes, {_name(value): value for value in starts + ends}, "dtypes", "input or output")
 
-    with building(Graph()) as graph:
+    with building(Graph()):
         declared = {value: _declaration(value, loaded, path, shapes) for value in starts + pinned}
-        pins = {value: _pin(value, declared[value], constants, shapes) for value in pinned}
-        sizes = _input_shapes({_name(value): declared[value].shape for value in starts}, shapes)
-        given: dict[ir.Value, Any] = dict(pins)
+    sizes = _input_shapes({_name(value): declared[value].shape for value in starts}, shapes)
+
+    def convert(graph: Graph, sizes: Mapping[str, Shape]) -> None:
+        given = {value: _pin(value, declared[value], constants, shapes) for value in pinned}
         for value in starts:
             name, dtype = _name(value), declared[value].dtype
             graph.inputs.append(Value(_dtype(name, dtypes, dtype), sizes[name], name=name))
             given[value] = _entering(graph.inputs[-1], dtype, value)
         results = Converter(loaded, path).convert_model(given, ends)
         for value, result in zip(ends, results, strict=True):
-            result = result if isinstance(result, Value) else result.output()
             with layer(Source(operator=f"output {value.name!r}")):
+                result = result if isinstance(result, Value) else result.output()
                 graph.outputs.append(ops.cast(result, _dtype(_name(value), dtypes, result.dtype)))
-    return Network(prune(graph), list(map(_name, ends)), dict(loaded.metadata_props))
+
+    while True:
+        try:
+            with building(Graph()) as graph:
+                convert(graph, sizes)
+            return Network(prune(graph), list(map(_name, ends)), dict(loaded.metadata_props))
+        except NeverEmpty as found:
+            old = found.size
+            new = symbolic.symbol(old.name, 1, old.bounds[1], old.hint)
+            sizes = {k: tuple(new if n is old else n for n in shape) for k, shape in sizes.items()}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Value
 from firesteel.graph.primitives import Map
 from firesteel.importers.onnx import operands
-from firesteel.importers.onnx.cases import decide
+from firesteel.importers.onnx.cases import decide, insist_on_size
 from firesteel.importers.onnx.operands import axis_list, choice, invalid
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import padding
@@ -120,17 +120,32 @@ def reshape_by_attribute(x: Value, *, shape: Sequence[int]) -> Value:
 @operator("Reshape", since=5)
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = ops.to_sizes(shape, low=-1)
+    open_axes = [equal(n, -1) if _may_mean_the_rest(n) else 0 for n in sizes]
+    for n, is_open in zip(sizes, open_axes, strict=True):
+        if is_open == 0:
+            insist_on_size(n)
     sizes = sizes if allowzero else _with_zeros_copied(x, sizes)
-    # A size from data may turn out to be the -1.
-    open_axes = [equal(n, -1) for n in sizes]
     if not all(isinstance(is_open, int) for is_open in open_axes):
         ops.require(at_least(1, sum(open_axes)), "only one size of a new shape may be -1")
         rest = symbolic.product(symbolic.maximum(n, -n) for n in sizes)
         sizes = [
             select(is_open, x.size // rest, n) for is_open, n in zip(open_axes, sizes, strict=True)
         ]
-        sizes = list(map(ops.opaque, sizes))
+        sizes = [
+            n if is_open == 0 else ops.opaque(n)
+            for is_open, n in zip(open_axes, sizes, strict=True)
+        ]
     return ops.reshape(x, sizes)
+
+
+def _may_mean_the_rest(n: Dim) -> bool:
+    """Whether `n` may be -1 on purpose. A size such as `length - 1` is so only by accident."""
+    if isinstance(n, int) or symbolic.never_negative(n):
+        return n == -1
+    is_chosen = any(
+        call.function in ("select", "zero", "nonnegative") for call in symbolic.calls([n])
+    )
+    return is_chosen or any(size.bounds[0] < 0 for size in symbolic.symbols(n))
 
 
 def _with_zeros_copied(x: Value, sizes: list[Dim]) -> list[Dim]:
@@ -145,7 +160,7 @@ def _with_zeros_copied(x: Value, sizes: list[Dim]) -> list[Dim]:
     for axis, (n, own) in enumerate(zip(sizes, x.shape, strict=False)):
         if n != own and not ops.is_required(at_least(n, 1)):
             literal[axis] = select(equal(n, 0), own, n)
-            if symbolic.symbols(n) & symbolic.symbols(*x.shape) and equal(n, -1) == 0:
+            if symbolic.symbols(n) & symbolic.symbols(*x.shape) and not _may_mean_the_rest(n):
                 accidents.append(equal(n, 0) * at_least(own, 1))
             else:
                 result[axis] = literal[axis]
