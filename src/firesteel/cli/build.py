@@ -1,0 +1,52 @@
+"""`firesteel build`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from firesteel.cli import description, options, terminal, values
+from firesteel.cli.building import Recipe, takes_recipe
+from firesteel.cli.destinations import check_destination
+from firesteel.errors import FileError, ModelError
+
+
+@takes_recipe
+def command(
+    recipe: Recipe,
+    model: options.ModelPath,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="ENGINE", help="The file to write.")
+    ],
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print no summary.")] = False,
+) -> None:
+    """Compile a model into an engine file."""
+    start = time.perf_counter()
+    check_destination(output, [model, *values.paths(recipe.pins())])
+    if model.is_file() and description.is_engine(model):
+        raise ModelError(f"{str(model)!r} is already an engine. Give the model that it came from")
+    if output.suffix.lower() == ".onnx":
+        raise FileError(f"an engine is not an ONNX file: give {str(output)!r} another ending")
+    if model.is_file() and output.is_file() and not description.is_engine(output):
+        check_destination(output, _weight_files(model))
+    engine = recipe.build(model)
+    engine.save(output)
+    if not quiet:
+        targets = ", ".join(program.target for program in engine.image.manifest.programs)
+        size, seconds = terminal.byte_text(len(engine.image.data)), time.perf_counter() - start
+        terminal.show(f"Built {output} for {targets}: {size} in {seconds:.1f} s")
+        description.show_tensors(engine.inputs, engine.outputs)
+        description.show_host_layers(description.host_layers(engine.image))
+
+
+def _weight_files(model: Path) -> set[Path]:
+    """The files beside a model that are part of it."""
+    import onnx_ir as ir
+
+    from firesteel.importers.onnx import files
+
+    graphs = list(files.load(model)[0].graphs())
+    tensors = [value.const_value for graph in graphs for value in graph.initializers.values()]
+    tensors += [a.value for graph in graphs for node in graph for a in node.attributes.values()]
+    return {model.parent / x.location for x in tensors if isinstance(x, ir.ExternalTensor)}

@@ -1,0 +1,147 @@
+"""The options that say how a model is read and built, for each command that takes a model."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import firesteel as fs
+from firesteel.cli import shapes, terminal, values
+
+_READING, _COMPILING = "Reading the model", "Compiling"
+_Texts = list[str] | None
+
+
+def _repeated(name: str, metavar: str, panel: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=f"{text} Repeatable.", rich_help_panel=panel)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each field is an option."""
+
+    shapes: Annotated[
+        _Texts,
+        _repeated(
+            "--shape",
+            "NAME=SIZES",
+            _READING,
+            "An input's shape: `x=1,3,224,224`, or with names and ranges, "
+            "`x=batch:1..8,3,height,?`.",
+        ),
+    ] = None
+    dtypes: Annotated[
+        _Texts,
+        _repeated(
+            "--dtype", "NAME=TYPE", _READING, "The type of an input or an output: `x=uint8`."
+        ),
+    ] = None
+    constants: Annotated[
+        _Texts,
+        _repeated(
+            "--constant",
+            "NAME=VALUE",
+            _READING,
+            "Pin an input to values or to a file's: `sr=16000`, `mask=mask.npy`.",
+        ),
+    ] = None
+    cut_inputs: Annotated[
+        _Texts, _repeated("--cut-input", "TENSOR", _READING, "Start at this tensor.")
+    ] = None
+    cut_outputs: Annotated[
+        _Texts, _repeated("--cut-output", "TENSOR", _READING, "End at this tensor.")
+    ] = None
+    targets: Annotated[
+        _Texts,
+        _repeated(
+            "--target",
+            "TARGET",
+            _COMPILING,
+            "host (the default), x86-64-v2, x86-64-v3, x86-64-v4, aarch64, cuda or cuda:sm_90.",
+        ),
+    ] = None
+    skipped_passes: Annotated[
+        _Texts, _repeated("--skip-pass", "PASS", _COMPILING, "Leave out an optimization.")
+    ] = None
+    refuses_host_operators: Annotated[
+        bool,
+        typer.Option(
+            "--no-host-operators",
+            help="Fail if any operator would run in Python.",
+            rich_help_panel=_COMPILING,
+        ),
+    ] = False
+    allowed_host_operators: Annotated[
+        _Texts,
+        _repeated(
+            "--allow-host-operator",
+            "TYPE",
+            _COMPILING,
+            "Let this type of operator run in Python, and refuse the others.",
+        ),
+    ] = None
+
+    @property
+    def is_default(self) -> bool:
+        return not any(dataclasses.astuple(self))
+
+    def pins(self) -> list[values.Assignment]:
+        return list(map(values.assignment, self.constants or ()))
+
+    def pinned(self) -> dict[str, Any]:
+        arrays: dict[str, Any] = {}
+        for pin in self.pins():
+            if pin.name is None:
+                raise fs.OptionError("--constant takes NAME=VALUE, such as sr=16000")
+            if pin.name in arrays:
+                raise fs.OptionError(f"--constant is given twice for {pin.name!r}")
+            arrays[pin.name] = pin.array()
+        return arrays
+
+    def reading(self) -> dict[str, Any]:
+        """The keywords of `fs.read`."""
+        return {
+            "shapes": shapes.shapes(self.shapes),
+            "dtypes": shapes.pairs(self.dtypes, "--dtype", "NAME=TYPE, such as x=uint8"),
+            "constants": self.pinned(),
+            "inputs": self.cut_inputs or None,
+            "outputs": self.cut_outputs or None,
+        }
+
+    def compiling(self) -> dict[str, Any]:
+        """The keywords that `fs.build` adds."""
+        allowed = _listed(self.allowed_host_operators) or not self.refuses_host_operators
+        return {
+            "target": _listed(self.targets) or ["host"],
+            "options": {"skip_passes": _listed(self.skipped_passes), "host_operators": allowed},
+        }
+
+    def build(self, model: Path) -> "fs.Engine":
+        keywords = self.reading() | self.compiling()
+        with terminal.progress_bar() as progress:
+            return fs.build(model, progress=progress, **keywords)
+
+
+def _listed(texts: _Texts) -> list[str]:
+    """Unlike a tensor's name, these never hold a comma, so one may separate them."""
+    return [word.strip() for text in texts or () for word in text.split(",")]
+
+
+def takes_recipe(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command all of `Recipe`'s options, which it receives as its parameter `recipe`."""
+    own, added = dict(inspect.signature(command).parameters), inspect.signature(Recipe).parameters
+    del own["recipe"]
+
+    @functools.wraps(command)
+    def gathering(**given: Any) -> None:
+        command(recipe=Recipe(**{name: given.pop(name) for name in added}), **given)
+
+    parameters = [*own.values(), *added.values()]
+    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gathering

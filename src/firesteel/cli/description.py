@@ -1,0 +1,55 @@
+"""What there is to say about an engine or a model, as plain data and as text."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from firesteel.cli import terminal
+from firesteel.errors import FileError
+from firesteel.format import container
+from firesteel.format.manifest import TensorSpec
+
+
+def is_engine(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(container.MAGIC)) == container.MAGIC
+    except OSError as error:
+        raise FileError(f"cannot read {str(path)!r}: {error.strerror}") from error
+
+
+def show_tensors(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+    for title, specs in (("Inputs", inputs), ("Outputs", outputs)):
+        terminal.show_section(title, [(spec.name, _type(spec), _bounds(spec)) for spec in specs])
+
+
+def _type(spec: TensorSpec) -> str:
+    return f"{spec.dtype.name}[{', '.join(map(_size, spec.shape))}]"
+
+
+def _size(size: int | str) -> str:
+    """A size that takes a page to spell, as a detector's output height does, says nothing."""
+    return str(size) if len(str(size)) <= 60 else "?"
+
+
+def _bounds(spec: TensorSpec) -> str:
+    rules = []
+    for axis, (size, (low, high)) in enumerate(zip(spec.shape, spec.bounds, strict=True)):
+        if isinstance(size, str) and (low or high is not None):
+            name = f"axis {axis}" if _size(size) == "?" else size
+            rules.append(f"{name} >= {low}" if high is None else f"{low} <= {name} <= {high}")
+    return ", ".join(dict.fromkeys(rules))
+
+
+def host_layers(image: container.Image) -> list[str]:
+    calls = (call for program in image.manifest.programs for call in program.host_calls)
+    return list(dict.fromkeys(call.layer for call in calls))
+
+
+def show_host_layers(layers: Sequence[str]) -> None:
+    title = "Host operators, which run in Python" if layers else "Host operators"
+    terminal.show_section(title, [(layer,) for layer in layers])
+
+
+def tally(words: Iterable[str]) -> str:
+    return ", ".join(f"{count} {word}" for word, count in Counter(words).most_common())
