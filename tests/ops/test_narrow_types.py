@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import firesteel as fs
 from firesteel import errors, graph
 from firesteel.ops.narrow_types import convert
 
@@ -14,10 +15,9 @@ POWER = "float8_e8m0fnu"
 
 
 def converted(x, dtype, **options):
-    with graph.building(graph.Graph([graph.Value(x.dtype, x.shape)])) as built:
+    with graph.building(graph.Graph([graph.Value(x.dtype, x.shape, name="x")])) as built:
         built.outputs = [convert(built.inputs[0], dtype, **options)]
-    graph.check(built)
-    return graph.evaluate(built, [x])[0]
+    return fs.build(graph.Network(built, ["y"])).run({"x": x})["y"]
 
 
 def every_code(name):
@@ -50,11 +50,11 @@ def test_every_code_decodes(name):
 def test_floats_round_as_ml_dtypes_does(name, saturate):
     every_half = np.arange(1 << 16).astype(np.uint16).view(np.float16)
     largest = float(ml_dtypes.finfo(np.dtype(name)).max)
-    for x in (around_boundaries(name, np.float32), every_half):
-        x = x if name in EIGHT_BITS else x[~np.isnan(x)]
-        expected = (np.clip(x, -largest, largest) if saturate else x).astype(name)
-        actual = converted(x, name, saturate=saturate)
-        np.testing.assert_array_equal(actual.view(np.uint8), expected.view(np.uint8))
+    x = np.concatenate([around_boundaries(name, np.float32), every_half])
+    x = x if name in EIGHT_BITS else x[~np.isnan(x)]
+    expected = (np.clip(x, -largest, largest) if saturate else x).astype(name)
+    actual = converted(x, name, saturate=saturate)
+    np.testing.assert_array_equal(actual.view(np.uint8), expected.view(np.uint8))
 
 
 def test_a_float64_is_rounded_once():

@@ -79,7 +79,7 @@ def attend(
     bias: Value | None = None,
     visible: Value | None = None,
     sink: Value | None = None,
-    precision: dtypes.DType | None = None,
+    precision: dtypes.DType = dtypes.FLOAT32,
     may_see_nothing: bool = False,
 ) -> Attended:
     """`softmax(cap(q @ k.T * scale) + bias) @ v`, over the keys that are `visible`.

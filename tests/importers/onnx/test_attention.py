@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from firesteel import errors
+from firesteel import errors, passes
+from firesteel.graph.products import Attention
+from firesteel.importers.onnx import read
 from tests.onnx_models import assert_close, compare, one_node, random, run
 
 
@@ -21,6 +23,14 @@ def with_cache(queries, past):
 def test_causal_attention_with_shared_heads_and_every_size_free(queries, past):
     inputs = with_cache(queries, past)
     compare(*one_node("Attention", inputs, free=list(inputs), outputs=3, opset=23, is_causal=1))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": 1, "softcap": 2.0}])
+@pytest.mark.parametrize("mask", [None, random(3, 5), random(3, 5) > 0])
+def test_it_becomes_one_attention_kernel(mask, options):
+    model, _ = one_node("Attention", with_cache(3, 2) | {"mask": mask}, opset=23, **options)
+    nodes = passes.optimize(read(model).graph).nodes
+    assert sum(isinstance(node.primitive, Attention) for node in nodes) == 1
 
 
 def test_no_queries():

@@ -74,7 +74,7 @@ def standard_attention(
         softcap=softcap,
         bias=bias,
         visible=visible,
-        precision=element_type(softmax_precision) if softmax_precision else None,
+        precision=element_type(softmax_precision) if softmax_precision else dtypes.FLOAT32,
         may_see_nothing=any(limit is not None for limit in (mask, key_counts, before)),
     )
     stage = (result.scaled, result.capped, result.masked, result.weights)[qk_matmul_output_mode]

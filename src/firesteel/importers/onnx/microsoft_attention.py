@@ -258,7 +258,7 @@ def group_query_attention(
     # Each sample has its own number of past tokens, so the cache is not simply concatenated.
     last = attention.per_sample(last_positions, batch, "seqlens_k")
     message = ("seqlens_k holds ", VALUE, ", but total_sequence_length is ", keys)
-    ends = ops.check(last, (last >= -1) & (last < keys), *message) + 1
+    ends = ops.check(last, (last >= symbolic.minimum(keys - 1, 0)) & (last < keys), *message) + 1
     fresh: Value | Dim = queries
     if query_counts is not None:
         fresh = attention.per_sample(query_counts, batch, "query_seqlens")
