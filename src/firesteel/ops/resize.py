@@ -71,9 +71,10 @@ def by_scale(extent: Dim, scale: Value) -> Axis:
     ops.require(positive, "a scale must be positive and finite")
     if scale.data is not None and positive == 1:
         top, bottom = float(scale.data).as_integer_ratio()
-        if bottom <= _EXACT_DENOMINATOR:
+        if bottom <= _EXACT_DENOMINATOR and top <= symbolic.MAX_SIZE:
             return Axis(extent * top // bottom, (top, bottom))
     count = ops.to_size(ops.cast(scale * extent, dtypes.INT64), hint=symbolic.hint(extent))
+    ops.require(symbolic.at_least(count, 0), "a scale is too large")
     return Axis(count, scale)
 
 

@@ -151,6 +151,8 @@ def test_a_bad_scale_is_an_error(scale, constant):
 
 
 def test_bad_nodes_are_errors():
+    with pytest.raises(errors.ShapeError, match="too large"):
+        read(resize(random(4), [1e30], free=[])[0])
     with pytest.raises(errors.ModelError, match="both scales and sizes"):
         read(resize(random(4), [2], [8])[0])
     with pytest.raises(errors.ModelError, match="area"):

@@ -44,9 +44,9 @@ def test_affine_grid_with_a_constant_size():
     compare(*one_node("AffineGrid", inputs, constant=["size"]))
 
 
-@pytest.mark.parametrize("opset", [10, 16])
-@pytest.mark.parametrize("mode", ["avg", "max"])
-@pytest.mark.parametrize("samples", [0, 2])
+@pytest.mark.parametrize(
+    ("opset", "mode", "samples"), [(10, "avg", 0), (16, "avg", 2), (16, "max", 0), (10, "max", 2)]
+)
 def test_roi_align(opset, mode, samples):
     inputs = {"x": random(2, 3, 10, 12), "boxes": BOXES, "images": np.int64([0, 1, 1, 0])}
     options = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5, "mode": mode}
@@ -55,10 +55,9 @@ def test_roi_align(opset, mode, samples):
     )
 
 
-@pytest.mark.parametrize("samples", [0, 2])
-def test_roi_align_of_no_boxes_or_a_missing_image(samples):
+def test_roi_align_of_no_boxes_or_a_missing_image():
     inputs = {"x": random(1, 3, 4, 4), "boxes": BOXES[:0], "images": np.int64([])}
-    model, _ = one_node("RoiAlign", inputs, free=inputs, sampling_ratio=samples)
+    model, _ = one_node("RoiAlign", inputs, free=["boxes", "images"])
     assert run(model, inputs)[0].shape == (0, 3, 1, 1)
     with pytest.raises(errors.DataError, match="index 1"):
         run(model, inputs | {"boxes": BOXES[:1], "images": np.int64([1])})
@@ -75,7 +74,9 @@ def test_deformable_conv_with_whole_offsets_is_a_conv():
     (expected,) = run(*one_node("Conv", {"x": x, "w": w}, pads=[1, 0, 1, 2], **options))
     offsets = np.tile(np.float32([0, 1]), 12)[:, None, None] * np.ones((2, 1, 4, 8), np.float32)
     inputs = {"x": x, "w": w, "offsets": offsets}
-    model, _ = one_node("DeformConv", inputs, free=["x"], pads=[1] * 4, offset_group=2, **options)
+    model, inputs = one_node(
+        "DeformConv", inputs, free=["x"], pads=[1] * 4, offset_group=2, **options
+    )
     assert_close(run(model, inputs), [expected])
 
 

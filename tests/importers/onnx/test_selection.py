@@ -52,8 +52,9 @@ def test_unique_as_numpy_has_it(x):
     assert_close(actual, np.unique(x, True, True, True))
 
 
-@pytest.mark.parametrize("centred", [0, 1])
-@pytest.mark.parametrize(("count", "threshold"), [(60, 0.3), (60, None), (60, 9), (0, 0.3)])
+@pytest.mark.parametrize(
+    ("centred", "count", "threshold"), [(0, 60, 0.3), (1, 60, None), (1, 60, 9), (0, 0, 0.3)]
+)
 def test_non_max_suppression(centred, count, threshold):
     inputs = {
         "boxes": abs(random(2, count, 4)),

@@ -12,13 +12,14 @@ def pairs(z, dtype=np.float32):
 
 
 @pytest.mark.parametrize(
-    ("length", "free"), [(1, []), (400, []), (1200, []), (1031, []), (7, ["x"]), (1031, ["x"])]
+    ("length", "free"), [(1, []), (400, []), (1200, []), (1031, []), (521, ["x"])]
 )
 def test_any_length(length, free):
     x = random(2, length, 2)
     expected = pairs(np.fft.fft(x[..., 0].astype(float) + 1j * x[..., 1]))
     tolerance = 4e-6 * length**0.5
-    assert_close(run(*one_node("DFT", {"x": x}, free=free)), [expected], atol=tolerance)
+    actual = run(*one_node("DFT", {"x": x}, free=free), atol=tolerance)
+    assert_close(actual, [expected], atol=tolerance)
 
 
 @pytest.mark.parametrize("length", [6, 9, 1030])

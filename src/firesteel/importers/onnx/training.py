@@ -51,12 +51,7 @@ def softmax_cross_entropy(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> list[Value]:
-    shifted = ops.widen(scores) - ops.reduce_max(ops.widen(scores), 1, True)
-    # A confident answer's loss is far below the rounding of the 1 that its own class adds.
-    is_best = ops.equal(shifted, 0)
-    ties = ops.reduce_sum(ops.cast(is_best, shifted.dtype), 1, True) - 1
-    others = ops.reduce_sum(ops.where(is_best, 0, ops.exp(shifted)), 1, True) + ties
-    logs = shifted - ops.apply("log1p", others)
+    logs = ops.log_softmax(ops.widen(scores), 1)
     loss = negative_log_likelihood(
         logs, labels, weights, ignore_index=ignore_index, reduction=reduction
     )
