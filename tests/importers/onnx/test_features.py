@@ -53,3 +53,13 @@ def test_broken_trees_are_errors():
         run(*forest(nodes_falsenodeids=range(9, 18)))
     with pytest.raises(errors.ShapeError, match="3 features"):
         run(*forest(nodes_featureids=[2] * 9))
+
+
+@pytest.mark.parametrize(("mode", "shape"), [("TF", (3, 40)), ("IDF", (40,)), ("TFIDF", (2, 2))])
+def test_n_grams(mode, shape):
+    pool = [2, 0, 1, 1, 0, 2, 0, 0, 2, 1, 0, 1, 1, 0, 1, 0, 0, 2]
+    options = {"min_gram_length": 1, "max_gram_length": 3, "max_skip_count": 2, "mode": mode}
+    options |= {"pool_int64s": pool, "ngram_counts": [0, 2, 12], "weights": random(9).tolist()}
+    x = abs(random(*shape) * 2).astype(np.int32)
+    indexes = [3, 8, 1, 0, 7, 2, 6, 4, 5]
+    compare(*one_node("TfIdfVectorizer", {"x": x}, free=["x"], ngram_indexes=indexes, **options))

@@ -1,4 +1,4 @@
-"""Numeric operators of the domain for classical machine learning."""
+"""Classical machine learning on numbers: features, n-gram counts and decision trees."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 from firesteel import dtypes, ops, symbolic
 from firesteel.errors import UnsupportedError
 from firesteel.graph import Value, builder
-from firesteel.importers.onnx.operands import invalid
+from firesteel.importers.onnx.operands import choice, invalid
 from firesteel.importers.onnx.registry import operator
 from firesteel.symbolic import Dim
 
@@ -138,3 +138,70 @@ def _post_transform(scores: Value, kind: int) -> Value:
         message = f"post_transform {kind} is not supported, only NONE, SOFTMAX and LOGISTIC"
         raise builder.failure(UnsupportedError, message).exception()
     return scores if kind == 0 else ops.softmax(scores) if kind == 1 else ops.sigmoid(scores)
+
+
+@operator("TfIdfVectorizer")
+def tf_idf(
+    x: Value,
+    *,
+    mode: str,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int] = (),
+    pool_strings: Sequence[str] = (),
+    weights: Sequence[float] = (),
+) -> Value:
+    if pool_strings or x.dtype == dtypes.OBJECT:
+        raise builder.failure(UnsupportedError, "it does not take strings").exception()
+    _check_ids("an n-gram", ngram_indexes, symbolic.MAX_SIZE)
+    tokens = ops.cast(x if x.rank == 2 else ops.reshape(x, (1, x.size)), dtypes.INT64)
+    counts = ops.full((tokens.shape[0], max(ngram_indexes) + 1), 0, dtypes.FLOAT32)
+    columns = iter(ngram_indexes)
+    for size, flat in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts)[1:], 1):
+        pool = flat.reshape(-1, size)
+        targets = [next(columns, -1) for _ in pool]
+        _check_ids("an n-gram", targets, symbolic.MAX_SIZE)
+        if targets and min_gram_length <= size <= max_gram_length:
+            gaps = range(1, max_skip_count + 2 if size > 1 else 2)
+            grams = ops.concat([_grams(tokens, size, gap) for gap in gaps], 1)
+            column, found = _look_up(grams, pool, np.array(targets, np.int64))
+            rows, _ = ops.positions(column.shape)
+            counts = ops.scatter(
+                counts, ops.cast(found, counts.dtype), rows, column, function="add"
+            )
+    if choice(mode, ("TF", "IDF", "TFIDF"), "mode") == "IDF":
+        counts = ops.minimum(counts, 1)
+    if weights and mode != "TF":
+        by_column = np.ones(max(ngram_indexes) + 1, np.float32)
+        by_column[list(ngram_indexes)] = np.reshape(weights, len(ngram_indexes))
+        counts = counts * ops.constant(by_column)
+    return counts if x.rank == 2 else counts[0]
+
+
+def _grams(tokens: Value, size: int, gap: int) -> Value:
+    shape = (tokens.shape[0], symbolic.maximum(tokens.shape[1] - (size - 1) * gap, 0), size)
+    row, start, item = symbolic.axes(shape)
+    return ops.view(tokens, shape, (row, start + item * gap))
+
+
+def _look_up(grams: Value, pool: np.ndarray, targets: np.ndarray) -> tuple[Value, Value]:
+    """For each n-gram, by binary search: a target, and whether that is of its row of the pool."""
+    order = np.lexsort(pool.T[::-1])
+    table, steps = ops.constant(pool[order]), len(pool).bit_length()
+
+    def halve(trip: Dim, carried: list[Value]) -> tuple[Dim, Sequence[Value], Sequence[Value]]:
+        (low,) = carried
+        probe = ops.minimum(low + (ops.from_sizes(1) << (steps - 1 - trip)), len(pool) - 1)
+        entry = ops.take_unchecked(table, probe, 0)
+        fits = entry[..., -1] <= grams[..., -1]
+        for n in reversed(range(pool.shape[1] - 1)):
+            ours, theirs = grams[..., n], entry[..., n]
+            fits = ops.where(ops.equal(ours, theirs), fits, theirs < ours)
+        return 1, [ops.where(fits, probe, low)], []
+
+    (place,), _ = ops.loop(steps, [ops.full(grams.shape[:-1], 0, dtypes.INT64)], halve)
+    found = ops.reduce_min(ops.equal(ops.take_unchecked(table, place, 0), grams), -1)
+    return ops.gather(ops.constant(targets[order]), place), found
