@@ -61,7 +61,7 @@ def one_node(
     return helper.make_model(body, ir_version=IR_VERSION, opset_imports=imports), feeds
 
 
-def evaluate(model, inputs, **options):
+def evaluate(model, inputs, /, **options):
     """The outputs, as a list, by the NumPy meaning of the imported graph."""
     network = read(model, **options)
     graph.check(network.graph)
@@ -84,7 +84,7 @@ def _unboxed(x):
     return x.item() if is_box else x
 
 
-def run(model, inputs, *, rtol=None, atol=None, **options):
+def run(model, inputs, /, *, rtol=None, atol=None, **options):
     """The outputs, as a list. The engine's must agree with those of the NumPy evaluation."""
     expected = evaluate(model, inputs, **options)
     engine = fs.build(model, **options)
@@ -109,7 +109,7 @@ def _feed(x):
     return np.asarray(x) if isinstance(x, np.generic) else x
 
 
-def compare(model, inputs, *, rtol=None, atol=None, **options):
+def compare(model, inputs, /, *, rtol=None, atol=None, **options):
     """`run`, for a model whose outputs must also be ONNX Runtime's."""
     outputs = run(model, inputs, rtol=rtol, atol=atol, **options)
     assert_close(outputs, onnxruntime_outputs(model, inputs), rtol=rtol, atol=atol)

@@ -2,7 +2,7 @@
 
     python -m tests.conformance.suite [PATTERN] [--numpy]
 
-runs the cases whose names match, and prints each one that is refused or fails.
+runs the matching cases at ONNX's own tolerances, and prints each one that does not pass.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 from onnx.backend.test import loader
 
@@ -25,8 +26,16 @@ from firesteel import backend
 from tests import onnx_models
 
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())
-REFUSED = {name: group["reason"] for group in EXCEPTIONS["refused"] for name in group["cases"]}
-RANDOM = set(EXCEPTIONS["random"])
+
+only_for_listed_onnx = pytest.mark.skipif(
+    not onnx.__version__.startswith(EXCEPTIONS["onnx"] + "."),
+    reason="another release of onnx has other operators and cases",
+)
+
+
+def exception(name):
+    """The entry of `exceptions.toml` for a case, or None if it has to pass."""
+    return next((group for group in EXCEPTIONS["group"] if name in group["cases"]), None)
 
 
 @dataclass(frozen=True)
@@ -100,26 +109,25 @@ def with_numpy(model):
     return lambda inputs: onnx_models.evaluate(model, dict(zip(names, inputs, strict=True)))
 
 
-def check(case, prepare=with_engine):
-    """Raise unless each output has the expected type, shape and, if it is not random, values."""
+def check(case, prepare=with_engine, values=True):
+    """Raise unless each output has the expected type, shape and, if asked, values."""
     run = prepare(case.model)
     for inputs, outputs in case.data_sets:
-        _compare(list(run(list(inputs))), list(outputs), case)
+        _compare(list(run(list(inputs))), list(outputs), case, values)
 
 
-def _compare(actual, expected, case):
+def _compare(actual, expected, case, values):
     if expected is None:
         assert actual is None, f"{actual} is not an empty optional"
     elif isinstance(expected, list):
         assert isinstance(actual, list) and len(actual) == len(expected), "the lengths differ"
         for pair in zip(actual, expected, strict=True):
-            _compare(*pair, case)
+            _compare(*pair, case, values)
     else:
         expected = np.asarray(expected)
         expected = expected.astype(object) if expected.dtype.kind == "U" else expected
-        if case.name in RANDOM:
-            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        else:
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if values:
             # As ONNX's own runner does, allow bfloat16 two units in the last place.
             rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
             onnx_models.assert_close(actual, expected, rtol=rtol, atol=case.atol)

@@ -116,11 +116,11 @@ def to_size(x: Value, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 6
     return to_sizes(emit(View((), (0,) * x.rank), x), low, high, hint)[0]
 
 
-def opaque(size: Dim) -> Dim:
+def opaque(size: Dim, least: int = 0) -> Dim:
     """One symbol for a size whose expression would only slow every later proof down."""
     if isinstance(size, int | symbolic.Symbol):
         return size
-    low, high = (min(max(end, 0), symbolic.MAX_SIZE) for end in symbolic.bounds(size))
+    low, high = (min(max(end, least), symbolic.MAX_SIZE) for end in symbolic.bounds(size))
     return _bind(from_sizes(size), low, high, symbolic.hint(size))
 
 

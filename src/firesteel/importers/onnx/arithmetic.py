@@ -108,7 +108,8 @@ def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
 
 @in_float32
 def _power(x: Value, exponent: Value) -> Value:
-    known = exponent.data.item() if exponent.data is not None and exponent.size == 1 else np.nan
+    scalar = ops.reshape(exponent, ()).data if exponent.size == 1 else None
+    known = np.nan if scalar is None else scalar.item()
     if known in range(1, _SMALL_POWER + 1):
         square = x * x if known > 1 else x
         result = square * square if known == 4 else square * x if known == 3 else square

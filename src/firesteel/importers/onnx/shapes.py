@@ -161,7 +161,7 @@ def _with_zeros_copied(x: Value, sizes: list[Dim]) -> list[Dim]:
         if n != own and not ops.is_required(at_least(n, 1)):
             literal[axis] = select(equal(n, 0), own, n)
             if symbolic.symbols(n) & symbolic.symbols(*x.shape) and not _may_mean_the_rest(n):
-                accidents.append(equal(n, 0) * at_least(own, 1))
+                accidents += [equal(n, 0) * at_least(own, 1)] if own % n != 0 else []
             else:
                 result[axis] = literal[axis]
     if 0 in sizes[x.rank :]:

@@ -14,6 +14,11 @@ from firesteel.symbolic import MAX_SIZE, Dim
 Integers = Value | Sequence[int]
 
 
+def _along(axis: int, chosen: Sequence[Dim], amounts: Sequence[Dim], default: Dim) -> Dim:
+    amount = pick(chosen, amounts, axis, default)
+    return ops.opaque(amount, -MAX_SIZE) if symbolic.symbols(*chosen) else amount
+
+
 @operator("Slice")
 def slice_by_attributes(
     x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
@@ -36,8 +41,8 @@ def slice_(
     if not len(firsts) == len(stops) == len(strides) == len(chosen):
         raise invalid("starts, ends, axes and steps differ in length")
     for axis, n in enumerate(x.shape):
-        start, stop = pick(chosen, firsts, axis, 0), pick(chosen, stops, axis, MAX_SIZE)
-        step = pick(chosen, strides, axis, 1)
+        start, stop = _along(axis, chosen, firsts, 0), _along(axis, chosen, stops, MAX_SIZE)
+        step = _along(axis, chosen, strides, 1)
         # Going backward from before the first element takes that element, unlike in Python.
         start = symbolic.select(symbolic.at_least(step, 0), start, symbolic.maximum(start, -n))
         x = ops.slice_axis(x, axis, start, stop, step)
@@ -103,7 +108,7 @@ def pad(
     chosen = axis_list(range(x.rank) if axes is None else axes, x.rank)
     amounts = ops.to_sizes(ops.reshape(pads, [2 * len(chosen)]), low=-MAX_SIZE, hint=1)
     before, after = (
-        [pick(chosen, side, axis, 0) for axis in range(x.rank)]
+        [_along(axis, chosen, side, 0) for axis in range(x.rank)]
         for side in (amounts[: len(chosen)], amounts[len(chosen) :])
     )
     if choice(mode, ("constant", *padding.MODES), "mode") != "constant":
