@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from firesteel.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
+    from firesteel import backend as backend
     from firesteel import lang as lang
     from firesteel import ops as ops
     from firesteel.compiler import build as build
@@ -17,15 +18,31 @@ if TYPE_CHECKING:
     from firesteel.graph.network import Range as Range
     from firesteel.runtime import Engine as Engine
     from firesteel.runtime import load as load
+    from firesteel.runtime.batcher import Batcher as Batcher
+    from firesteel.runtime.buffer import Buffer as Buffer
+    from firesteel.runtime.device import Device as Device
+    from firesteel.runtime.device import devices as devices
+    from firesteel.runtime.profiler import Profiler as Profiler
+    from firesteel.runtime.streams import Event as Event
+    from firesteel.runtime.streams import Future as Future
+    from firesteel.runtime.streams import Stream as Stream
 
 __version__ = "0.1.0"
 
-_MODULES = ("lang", "ops")
+_MODULES = ("backend", "lang", "ops")
 _HOMES = {
+    "Batcher": "runtime.batcher",
+    "Buffer": "runtime.buffer",
+    "Device": "runtime.device",
     "Engine": "runtime",
+    "Event": "runtime.streams",
+    "Future": "runtime.streams",
     "Network": "graph.network",
+    "Profiler": "runtime.profiler",
     "Range": "graph.network",
+    "Stream": "runtime.streams",
     "build": "compiler",
+    "devices": "runtime.device",
     "load": "runtime",
     "read": "compiler",
 }
@@ -35,7 +52,8 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"firesteel.{name}")
     if name in _HOMES:
-        return getattr(import_module(f"firesteel.{_HOMES[name]}"), name)
+        home = import_module(f"firesteel.{_HOMES[name]}")
+        return globals().setdefault(name, getattr(home, name))
     raise AttributeError(f"module 'firesteel' has no attribute {name!r}")
 
 

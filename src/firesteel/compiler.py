@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import firesteel
@@ -18,7 +18,9 @@ from firesteel.format.manifest import Manifest, Program, TensorSpec
 from firesteel.graph import Graph, Network, Value, recipes
 from firesteel.graph.control import HostCall
 from firesteel.importers.onnx import read
-from firesteel.runtime import Engine
+from firesteel.importers.onnx import weights as onnx_weights
+from firesteel.passes.batching import batchings
+from firesteel.runtime import Engine, refit
 from firesteel.schedule import schedule
 from firesteel.schedule import text as plans
 from firesteel.schedule.plan import Plan
@@ -57,7 +59,7 @@ def build(
 ) -> Engine:
     """Compile a network, or anything that `read` takes, with `read`'s keywords.
 
-    With several targets the engine holds a program for each, and `load` takes the first that its
+    With several targets the engine holds a program for each, and `load` takes the best that its
     machine can run.
     """
     chosen = Options.of(options)
@@ -67,7 +69,11 @@ def build(
     progress("reading", 0, 1)
     network = _network(model, reading)
     _refuse_host_operators(network.graph, chosen.host_operators)
-    return Engine(_compile(network, backends, chosen, refittable, progress))
+    image = _compile(network, backends, chosen, refittable, progress)
+    if refittable and not isinstance(model, Network):
+        _, frozen = onnx_weights.split(model, refit.weights(image))
+        image = replace(image, manifest=replace(image.manifest, frozen=frozen))
+    return Engine(image)
 
 
 def _compile(
@@ -89,7 +95,8 @@ def _compile(
         programs.append(program)
         sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
     progress("packing weights", 0, 1)
-    manifest = Manifest(firesteel.__version__, *_specs(network), network.metadata, tuple(programs))
+    facts = network.metadata, tuple(programs), batchings(network.graph, refittable)
+    manifest = Manifest(firesteel.__version__, *_specs(network), *facts)
     return container.assemble(manifest, sections)
 
 

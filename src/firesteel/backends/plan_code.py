@@ -5,6 +5,7 @@ It reaches the device only through the function table, so this is the same for e
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from firesteel import errors, lang, symbolic
 from firesteel.backends.program import FAILURE_RECORD, KernelCode, Slot
 from firesteel.dtypes import FLOAT64, INT64
-from firesteel.format import abi, container, manifest
+from firesteel.format import abi, manifest
 from firesteel.format.abi import Run
 from firesteel.graph import Failure
 from firesteel.graph.core import SEED
@@ -25,6 +26,8 @@ from firesteel.symbolic import Call, Dim, Expr, Symbol
 
 # More than any machine has, and far enough below 2**63 that an estimate in floats can tell.
 _MAX_BYTES = 2.0**47
+# For a loop that launches nothing, and so would never check in.
+_TRIPS_PER_CHECK_IN = 1 << 24
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Linked:
     plan: Plan
     kernels: Mapping[Kernel, KernelCode]
     functions: list[lang.Function] = field(default_factory=list)
-    weights: dict[Buffer, int] = field(default_factory=dict)  # Each constant's offset.
+    weights: dict[Buffer, int] = field(default_factory=dict)  # Each constant's number.
     arrays: list[np.ndarray] = field(default_factory=list)
     failures: dict[Failure, int] = field(default_factory=dict)
     sites: dict[Step, int] = field(default_factory=dict)
@@ -89,12 +92,16 @@ def generate(plan: Plan, kernels: Mapping[Kernel, KernelCode]) -> Linked:
     linked.sites = {launch: n for n, launch in enumerate(plan.launches)}
     constants = plan.constants
     linked.arrays = [b.data.transpose(b.order) for b in constants if b.data is not None]
-    linked.weights = dict(zip(constants, container.part_offsets(linked.arrays), strict=False))
+    linked.weights = {buffer: n for n, buffer in enumerate(constants)}
     linked.functions = [
         lang.trace(abi.PREFIX + "run", [WORDS], INDEX, lambda run: _Frame(linked, run).run()),
         lang.trace(abi.PREFIX + "infer", [WORDS], INDEX, lambda run: _Frame(linked, run).infer()),
     ]
     return linked
+
+
+def _binds_nothing(step: Step) -> bool:
+    return not (isinstance(step, steps.ReadSize | steps.Repeat) or getattr(step, "sizes", None))
 
 
 class _Frame:
@@ -107,7 +114,9 @@ class _Frame:
         self.origins: dict[Symbol, tuple[str, int]] = {}
         self.descriptors: dict[Buffer, Pointer] = {}
         self.kernel_numbers = {spec: n for n, spec in enumerate(linked.kernels)}
-        self.weights, self.table = run[Run.WEIGHTS], lang.pointer(run[Run.TABLE], INT64)
+        self.weights, self.table = (lang.pointer(run[at], INT64) for at in (Run.WEIGHTS, Run.TABLE))
+        self.opening = list(itertools.takewhile(_binds_nothing, self.plan.steps))
+        self.workspace_bytes: Any = 0
         lengths = [len(code.arguments) for code in linked.kernels.values()]
         self.words = lang.local(INT64, max(lengths, default=0) + 1)
         descriptor = lang.pointer(run[Run.TENSORS], INT64)
@@ -137,8 +146,8 @@ class _Frame:
             self._fail_unless(given == self.sizes[dim], errors.ShapeError, *has, *rule)
         else:
             low, high = dim.bounds
-            rule = f" ({dim.name!r}), but the engine takes from {low} to {high}"
-            self._fail_unless((given >= low) & (given <= high), errors.ShapeError, *has, rule)
+            limits = f" ({dim.name!r}), but the engine takes from {low} to {high}"
+            self._fail_unless((given >= low) & (given <= high), errors.ShapeError, *has, limits)
             self.sizes[dim], self.origins[dim] = given, (name, axis)
 
     def size(self, dim: Dim) -> Any:
@@ -146,7 +155,7 @@ class _Frame:
 
     def address(self, buffer: Buffer) -> Any:
         if buffer.data is not None:
-            return self.weights + self.linked.weights[buffer]
+            return self.weights[self.linked.weights[buffer]]
         return self.addresses[buffer]
 
     def _fail_unless(self, holds: Any, error: type[errors.Error], *parts: str | Dim) -> None:
@@ -166,28 +175,34 @@ class _Frame:
             lang.finish(status)
 
     def run(self) -> Number:
+        self.state[Run.CYCLES] = 0
         self._steps(self.plan.steps)
         return self._device("synchronize")
 
     def infer(self) -> int:
         """Check the guards that need only the inputs' sizes, and report what those decide."""
-        workspace: Any = 0
-        for step in self.plan.steps:
+        for step in self.opening:
             if isinstance(step, steps.Require):
                 self._require(step)
             elif isinstance(step, steps.Allocate):
                 self._check_bytes(step.bytes)
-                workspace += self.size(step.bytes)
-            elif isinstance(step, steps.ReadSize | steps.Repeat) or getattr(step, "sizes", None):
-                break
-        self.state[Run.WORKSPACE_BYTES] = workspace
+                if self._is_in_workspace(step):
+                    self.workspace_bytes += self.size(step.bytes)
+        self.state[Run.WORKSPACE_BYTES] = self.workspace_bytes
         for buffer in self.plan.outputs:
             if buffer.is_external:
                 self._check_bytes(buffer.bytes)
             for axis, dim in enumerate(buffer.shape, 1):
                 is_known = symbolic.symbols(dim) <= self.origins.keys()
-                self.descriptors[buffer][axis] = self.size(dim) if is_known else -1
+                # A size is only negative if it breaks a guard that the run has yet to reach.
+                self.descriptors[buffer][axis] = (
+                    self.size(symbolic.maximum(dim, 0)) if is_known else -1
+                )
         return 0
+
+    def _is_in_workspace(self, step: steps.Allocate) -> bool:
+        """The caller can supply the arenas whose sizes follow from the inputs' alone."""
+        return step in self.opening and all(buffer.block is None for buffer in step.offsets)
 
     def _steps(self, body: Sequence[Step]) -> None:
         for step in body:
@@ -221,7 +236,7 @@ class _Frame:
                 self.words[n] = self.address(step.buffers[key.number])
             elif isinstance(key, Failure):
                 self.words[n] = self.linked.number(key)
-            elif isinstance(key, Expr):
+            elif isinstance(key, Expr | int):
                 self.words[n] = self.size(key)
             else:
                 assert key == FAILURE_RECORD
@@ -260,7 +275,16 @@ class _Frame:
 
     def _allocate(self, step: steps.Allocate) -> None:
         self._check_bytes(step.bytes)
-        base = self._device("allocate", *map(self.size, (step.block, step.bytes, step.keep)))
+        request = [self.size(dim) for dim in (step.block, step.bytes, step.keep)]
+        if self._is_in_workspace(step):
+            workspace = self.state[Run.WORKSPACE]
+            found = lang.Variable(workspace + self.workspace_bytes)
+            with lang.when(workspace == 0):
+                found.set(self._device("allocate", *request))
+            base = found.get()
+            self.workspace_bytes += request[1]
+        else:
+            base = self._device("allocate", *request)
         message = ("could not get ", step.bytes, " bytes of working memory")
         self._fail_unless(base, errors.OutOfMemoryError, *message)
         self.addresses.update((buffer, base + self.size(at)) for buffer, at in step.offsets.items())
@@ -304,7 +328,9 @@ class _Frame:
             )
             for variable, result in zip(variables.values(), results, strict=True):
                 variable.set(result)
-            proceeds = lang.cast(go_on, bool) & (self.state.atomic("load", Run.CANCEL) == 0)
+            proceeds = lang.cast(go_on, bool)
+            if variables[step.trip].get() % _TRIPS_PER_CHECK_IN == 0:
+                self._ask_host(abi.CHECK_IN)
         self.sizes.update((symbol, variable.get()) for symbol, variable in variables.items())
 
     def _call_host(self, step: steps.CallHost) -> None:
@@ -314,4 +340,10 @@ class _Frame:
             self._describe(descriptor, buffer)
             descriptor += 1 + len(buffer.shape)
         self.linked.host_calls.append(step)
-        self._pass_on(self._device("call_host", len(self.linked.host_calls) - 1, first.address))
+        self.state[Run.HOST_TENSORS] = first.address
+        self._ask_host(len(self.linked.host_calls) - 1)
+
+    def _ask_host(self, number: int) -> None:
+        self._pass_on(self._device("synchronize"))
+        self.state[Run.HOST_CALL] = number
+        self._pass_on(self._device("call_host"))

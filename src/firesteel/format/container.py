@@ -1,11 +1,6 @@
-"""The engine file: a header, a JSON index, and sections that are used where they lie.
+"""The engine file: a header, a JSON index, and parts that are used where they lie.
 
-    magic (8 bytes) | checksum of the rest, up to the first section (8) | version (8)
-    | bytes up to the first section (8) | JSON, padded with spaces | sections
-
-Integers are little-endian, and checksums are XXH3-64. The JSON holds the manifest and each
-section's offset, length, checksum and parts. A section is padded to a page and a part to a cache
-line, and every byte of the file is under the magic or a checksum.
+docs/engine-format.md has the layout. Every byte is the magic, under a checksum, or a zero.
 """
 
 from __future__ import annotations
@@ -13,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import mmap
 import os
+import stat
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,103 +19,96 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from firesteel.errors import EngineFileError, FileError, OutOfMemoryError
+from firesteel.errors import EngineFileError, FileError, OptionError
 from firesteel.format import manifest as manifests
+from firesteel.format import memory
 from firesteel.format.manifest import Manifest
 
 MAGIC = b"\x89FSTEEL\n"
 VERSION = 1
 _HEADER = struct.Struct("<8sQQQ")
 _CHECKED_FROM = 16
-_PAGE, _LINE = 4096, 64
+_PAGE = 4096
 
-Part = bytes | np.ndarray
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Image:
-    """An engine file in memory, checked."""
+    """An engine file in memory, checked. Each section is a list of parts, which are bytes."""
 
-    data: np.ndarray
     manifest: Manifest
-    index: Mapping[str, Any]
-    start: int
+    sections: Mapping[str, Sequence[np.ndarray]]
 
-    def section(self, name: str) -> np.ndarray:
-        entry = self.index[name]
-        return self.data[self.start + entry["offset"] :][: entry["bytes"]]
+    def parts(self, name: str) -> Sequence[np.ndarray]:
+        return self.sections[name]
 
-    def parts(self, name: str) -> list[np.ndarray]:
-        section = self.section(name)
-        return [section[offset : offset + size] for offset, size in self.index[name]["parts"]]
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The file, piece by piece. Equal parts are stored once."""
+        numbers: dict[str, int] = {}
+        stored: list[np.ndarray] = []
+        index: dict[str, list[int]] = {name: [] for name in self.sections}
+        for name, parts in self.sections.items():
+            for part in parts:
+                index[name].append(numbers.setdefault(_digest(part), len(stored)))
+                stored += [part][: len(numbers) - len(stored)]
+        table = [[len(part), digest] for part, digest in zip(stored, numbers, strict=True)]
+        contents = {"manifest": manifests.to_json(self.manifest), "parts": table, "sections": index}
+        text = json.dumps(contents, separators=(",", ":")).encode()
+        start = memory.round_up(_HEADER.size + len(text), _PAGE)
+        head = (_HEADER.pack(MAGIC, 0, VERSION, start) + text).ljust(start)
+        checksum = xxhash.xxh3_64_intdigest(head[_CHECKED_FROM:])
+        yield _HEADER.pack(MAGIC, checksum, VERSION, start) + head[_HEADER.size :]
+        for part in stored:
+            yield part.data
+            yield bytes(-len(part) % memory.ALIGNMENT)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the file."""
+        return sum(map(len, self.chunks()))
 
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
-def _bytes(part: Part) -> int:
-    return part.nbytes if isinstance(part, np.ndarray) else len(part)
-
-
-def part_offsets(parts: Sequence[Part]) -> list[int]:
-    """Where each part starts within its section, and then where the last one's padding ends."""
-    return list(itertools.accumulate((_round_up(_bytes(part), _LINE) for part in parts), initial=0))
-
-
-def _memory(size: int) -> np.ndarray:
-    try:
-        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise OutOfMemoryError(f"could not get {size} bytes for the engine") from error
-    return np.frombuffer(memory, np.uint8)[:size]
-
-
-def assemble(manifest: Manifest, sections: Mapping[str, Sequence[Part]]) -> Image:
-    """Lay out a new file in memory. Each array is copied once, straight to its place."""
-    index: dict[str, Any] = {}
-    end = 0
-    for name, parts in sections.items():
-        *offsets, size = part_offsets(parts)
-        places = [[offset, _bytes(part)] for offset, part in zip(offsets, parts, strict=True)]
-        index[name] = {
-            "offset": end,
-            "bytes": _round_up(size, _PAGE),
-            "checksum": "0" * 16,
-            "parts": places,
-        }
-        end += index[name]["bytes"]
-    contents = {"manifest": manifests.to_json(manifest), "sections": index}
-    start = _round_up(_HEADER.size + len(json.dumps(contents)), _PAGE)
-    image = Image(_memory(start + end), manifest, index, start)
-    for name, parts in sections.items():
-        for place, part in zip(image.parts(name), parts, strict=True):
-            array = part if isinstance(part, np.ndarray) else np.frombuffer(part, np.uint8)
-            place.view(array.dtype).reshape(array.shape)[...] = array
-        index[name]["checksum"] = xxhash.xxh3_64_hexdigest(image.section(name).data)
-    text = json.dumps(contents).encode().ljust(start - _HEADER.size)
-    image.data[:start] = np.frombuffer(_HEADER.pack(MAGIC, 0, VERSION, start) + text, np.uint8)
-    checksum = xxhash.xxh3_64_intdigest(image.data[_CHECKED_FROM:start].data)
-    _HEADER.pack_into(image.data.data, 0, MAGIC, checksum, VERSION, start)
-    return image
+    @property
+    def data(self) -> np.ndarray:
+        """A copy of the whole file."""
+        return np.frombuffer(b"".join(self.chunks()), np.uint8)
 
 
-def read(source: str | os.PathLike[str] | bytes) -> Image:
-    """Map a file, or copy bytes, and check all of it."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        data = _memory(len(source))
-        data[:] = np.frombuffer(source, np.uint8)
-        return _parse(data, "the data")
+def _digest(part: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(part.data)
+
+
+def assemble(manifest: Manifest, sections: Mapping[str, Sequence[bytes | np.ndarray]]) -> Image:
+    """A new image. Each array is copied once, straight to its place."""
+    places = iter(memory.copies([part for parts in sections.values() for part in parts]))
+    shared = (memory.share(place, _digest(place)) for place in places)
+    taken = {name: list(itertools.islice(shared, len(parts))) for name, parts in sections.items()}
+    return Image(manifest, taken)
+
+
+def read(source: Source, *, copy: bool = False) -> Image:
+    """Map a file or copy it, or copy bytes, and check all of it."""
+    if isinstance(source, bytes | bytearray | memoryview | np.ndarray):
+        return _parse(memory.copies([np.frombuffer(source, np.uint8)])[0], "the data")
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"an engine comes from a path or bytes, not {type(source).__name__}")
     name = repr(os.fspath(source))
     try:
         with Path(source).open("rb") as file:
             if file.read(len(MAGIC)) != MAGIC:
                 raise _not_an_engine(name)
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            mapped = mmap.mmap(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ)
-    except OSError as error:
-        raise FileError(f"cannot read {name}: {error.strerror}") from error
-    return _parse(np.frombuffer(mapped, np.uint8), name)
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                (data,) = memory.copies([MAGIC + file.read()])
+            elif copy:
+                file.seek(0)
+                (data,) = memory.blank([status.st_size])
+                data = data[: file.readinto(data.data)]
+            else:
+                data = memory.mapped(file)
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
+    return _parse(data, name)
 
 
 def _not_an_engine(name: str) -> EngineFileError:
@@ -143,27 +131,33 @@ def _parse(data: np.ndarray, name: str) -> Image:
             f"{name} has format version {version}, and this release reads up to {VERSION}. "
             "Upgrade Firesteel, or rebuild the engine"
         )
-    contents = json.loads(data[_HEADER.size : start].tobytes())
-    image = Image(data, manifests.from_json(contents["manifest"]), contents["sections"], start)
-    size = start + sum(entry["bytes"] for entry in image.index.values())
-    if len(data) != size:
-        raise damaged(f"it has {len(data)} bytes, and should have {size}")
-    for section, entry in image.index.items():
-        if xxhash.xxh3_64_hexdigest(image.section(section).data) != entry["checksum"]:
-            raise damaged(f"its section {section!r} fails its checksum")
-    return image
+    try:
+        contents: dict[str, Any] = json.loads(data[_HEADER.size : start].tobytes())
+        manifest, table = manifests.from_json(contents["manifest"]), contents["parts"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise damaged(f"its manifest cannot be read ({error!r})") from error
+    edges = memory.offsets([size for size, _ in table], start)
+    if len(data) != edges[-1]:
+        raise damaged(f"it has {len(data)} bytes, and should have {edges[-1]}")
+    parts = []
+    for (size, digest), (first, end) in zip(table, itertools.pairwise(edges), strict=True):
+        part = data[first : first + size]
+        if _digest(part) != digest or data[first + size : end].tobytes().strip(b"\0"):
+            raise damaged(f"the part at byte {first} fails its checksum")
+        parts.append(memory.share(part, digest))
+    return Image(manifest, {key: [parts[n] for n in x] for key, x in contents["sections"].items()})
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file to write that takes the place of `path` only once it is whole and on disk."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}.part")
     try:
-        if target.exists() and not target.is_file():  # A device or a pipe is not ours to replace.
-            with target.open("wb") as file:
+        if Path(path).exists() and not Path(path).is_file():
+            with Path(path).open("wb") as file:  # A device or a pipe is not ours to replace.
                 yield file
             return
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".{target.name[:50]}.{os.urandom(6).hex()}.part")
         try:
             with draft.open("xb") as file:
                 if target.exists():

@@ -74,12 +74,24 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Batching:
+    """The axis of each input and output along which rows are proved not to affect each other.
+    None is for a tensor that has no rows."""
+
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
 class Manifest:
     built_by: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     metadata: dict[str, str]
     programs: tuple[Program, ...]
+    batchings: tuple[Batching, ...] = ()
+    # For a refittable engine from ONNX: a digest of all in the model that a refit cannot change.
+    frozen: str = ""
 
 
 def to_json(item: Any) -> Any:
@@ -99,12 +111,20 @@ def from_json(data: dict[str, Any]) -> Manifest:
         parts = {name: tuple(_make(kind, x) for x in entry[name]) for name, kind in lists.items()}
         return _make(Program, entry, processor=_make(Processor, entry["processor"]), **parts)
 
-    parts = {"inputs": specs(data["inputs"]), "outputs": specs(data["outputs"])}
-    return _make(Manifest, data, programs=tuple(map(program, data["programs"])), **parts)
+    return _make(
+        Manifest,
+        data,
+        inputs=specs(data["inputs"]),
+        outputs=specs(data["outputs"]),
+        programs=tuple(map(program, data["programs"])),
+        batchings=tuple(_make(Batching, entry) for entry in data["batchings"]),
+    )
 
 
 def _make(kind: type, entry: dict[str, Any], **converted: Any) -> Any:
-    plain = {name: _frozen(value) for name, value in entry.items() if name not in converted}
+    """Fields that a later release has added are passed over."""
+    known = {field.name for field in dataclasses.fields(kind)} - converted.keys()
+    plain = {name: _frozen(value) for name, value in entry.items() if name in known}
     return kind(**plain, **converted)
 
 

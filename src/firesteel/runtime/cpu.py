@@ -1,51 +1,102 @@
-"""The CPU as a device: its cores, and the one pool of workers that all engines share."""
+"""A set of cores as a device, with the one pool of workers that its engines share."""
 
 from __future__ import annotations
 
 import ctypes
-import math
-import mmap
 import os
+import platform
 import threading
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from firesteel.format import abi
+from firesteel.errors import DeviceError
+from firesteel.format import abi, memory
 from firesteel.format.abi import Run
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program
+from firesteel.runtime import cores as system
 from firesteel.runtime import native
+from firesteel.runtime.context import Context, Module
+from firesteel.runtime.device import Device, Usage
+from firesteel.runtime.host import Operators
+
+_FUNCTIONS = [name for name in abi.TABLE if name != "call_host"]
+_MAPPED_FROM = 1 << 20
 
 
-def usable_cores() -> int:
-    """How many threads can really run at once, under this process's affinity and CPU quota."""
-    cores = len(os.sched_getaffinity(0))
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if all((root / file).is_file() for file in files):
-            quota, period = " ".join((root / file).read_text() for file in files).split()
-            if quota.isdigit():
-                cores = min(cores, math.ceil(int(quota) / int(period)))
-    return min(cores, abi.MAX_THREADS)
+class CpuDevice(Device):
+    """Plain "cpu" is every core that the process may use, and moves no thread. A device that lists
+    its cores keeps its workers on them, and its callers too for as long as they run or bind it."""
+
+    kind = "cpu"
+
+    def __init__(self, name: str = "cpu", *, cores: Sequence[int] | None = None) -> None:
+        if cores is not None:
+            name += ":" + ",".join(map(str, cores))
+        self.listed = None if name == "cpu" else system.parse(name.removeprefix("cpu:"))
+        self.name = f"cpu:{system.text(self.listed)}" if self.listed else name
+        # A thread that starts under a bound device inherits its cores, but may choose others.
+        allowed = system.available() | _AT_START
+        if self.listed and not self.listed <= allowed:
+            raise DeviceError(
+                f"there is no device {self.name!r}: this process has cores {system.text(allowed)}"
+            )
+
+    @property
+    def cores(self) -> tuple[int, ...]:
+        return tuple(sorted(self.listed or system.available()))
+
+    @classmethod
+    def present(cls) -> list[Device]:
+        return [cls()]
+
+    @property
+    def description(self) -> str:
+        model = system.field("cpuinfo", "model name") or platform.machine()
+        return f"{model}, cores {system.text(self.cores)}"
+
+    def usage(self) -> Usage:
+        total, free = (system.field("meminfo", name) for name in ("MemTotal", "MemAvailable"))
+        sizes = (1024 * int(size.removesuffix("kB")) for size in (total, free))
+        return Usage(next(sizes), next(sizes), system.load(self.cores))
+
+    def attend(self) -> None:
+        system.confine(self.listed)
+
+    def link(self, image: Image, program: Program, threads: int | None) -> Module:
+        usable = int(min(len(self.cores), system.quota(), abi.MAX_THREADS))
+        return _CpuModule(image, program, self, threads or usable)
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        if size >= _MAPPED_FROM:
+            (block,) = memory.blank([size])
+        else:
+            block = np.zeros(size + memory.ALIGNMENT, np.uint8)
+        return memory.round_up(native.address_of(block), memory.ALIGNMENT), block
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        ctypes.memmove(destination, source, size)
 
 
-class Pool:
+_AT_START = system.available()
+
+
+class _Pool:
     """An engine file's runtime object, linked, with its workers. It is never unloaded."""
 
-    def __init__(self, code: np.ndarray) -> None:
-        self.functions = [name for name in abi.TABLE if name != "call_host"]
-        names = [abi.PREFIX + name for name in (*self.functions, "start_workers")]
-        self.library = native.Library([code], names)
+    def __init__(self, code: np.ndarray, device: CpuDevice) -> None:
+        names = [abi.PREFIX + name for name in (*_FUNCTIONS, "start_workers")]
+        self.library, self.device = native.Library([code], names), device
+        self.functions = {name: self.library.address(abi.PREFIX + name) for name in _FUNCTIONS}
         self._start_workers = self.library.function(abi.PREFIX + "start_workers", 2)
-        memory = mmap.mmap(-1, abi.POOL_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self._memory = np.frombuffer(memory, np.uint8)
+        (self._memory,) = memory.blank([abi.POOL_BYTES])
         native.leak(self)
         self.address, self.workers = native.address_of(self._memory), 0
 
     def grow(self, workers: int) -> None:
-        with _lock:
+        with _lock, system.visiting(self.device.cores):  # A new thread inherits its maker's cores.
             self._start_workers(self.address, workers)
             self.workers = max(self.workers, workers)
 
@@ -53,7 +104,7 @@ class Pool:
         self._memory[:] = self.workers = 0
 
 
-_pools: dict[bytes, Pool] = {}
+_pools: dict[tuple[bytes, Device], _Pool] = {}
 _lock = threading.RLock()
 
 
@@ -68,30 +119,41 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class CpuProgram:
-    """A program, linked and ready to run on the CPU."""
-
-    def __init__(self, image: Image, program: Program, threads: int) -> None:
+class _CpuModule(Module):
+    def __init__(self, image: Image, program: Program, device: CpuDevice, threads: int) -> None:
         (runtime,) = image.parts(f"{program.target}/runtime")
         with _lock:
-            if (key := runtime.tobytes()) not in _pools:
-                _pools[key] = Pool(runtime)
-        self.pool, self.threads = _pools[key], threads
+            if (key := (runtime.tobytes(), device)) not in _pools:
+                _pools[key] = _Pool(runtime, device)
+        self.pool = _pools[key]
         names = [abi.PREFIX + "run", abi.PREFIX + "infer", *program.kernels]
-        self.library = native.Library(image.parts(f"{program.target}/code"), names)
-        self.kernels = native.words([self.library.address(name) for name in program.kernels])
-        self.weights = image.section(f"{program.target}/weights")
-        self._run = self.library.function(abi.PREFIX + "run", 1)
+        library = native.Library(image.parts(f"{program.target}/code"), names)
+        kernels = [library.address(name) for name in program.kernels]
+        weights = [native.address_of(part) for part in image.parts(f"{program.target}/weights")]
+        super().__init__(image, program, device, threads, library, kernels, weights)
 
-    def prepare(self, state: Any, table: dict[str, int]) -> None:
-        """Fill in what the device decides of a new run's state and function table."""
-        table.update({n: self.pool.library.address(abi.PREFIX + n) for n in self.pool.functions})
-        state[Run.DEVICE], state[Run.THREADS] = self.pool.address, self.threads
-        state[Run.KERNELS] = ctypes.addressof(self.kernels)
-        state[Run.WEIGHTS] = native.address_of(self.weights)
-        state[Run.DEVICE_FAILURE] = ctypes.addressof(state) + 8 * Run.FAILURE
+    def new_context(self, operators: Operators) -> Context:
+        return _CpuContext(self, operators)
 
-    def run(self, state_address: int) -> int:
-        if self.pool.workers < self.threads - 1:
-            self.pool.grow(self.threads - 1)
-        return self._run(state_address)
+
+class _CpuContext(Context):
+    def __init__(self, module: _CpuModule, operators: Operators) -> None:
+        super().__init__(module, module.pool.functions, operators)
+        self.pool, self.workers = module.pool, module.threads - 1
+        self.cores = module.pool.device.listed
+        self.state[Run.DEVICE] = module.pool.address
+        self.state[Run.DEVICE_FAILURE] = self.address + 8 * Run.FAILURE
+
+    def execute(self, inputs: Sequence[Any], results: Sequence[Any]) -> int:
+        tensors, address_of = self.tensors, native.address_of
+        for start, array in zip(self.input_starts, inputs):  # noqa: B905 (a keyword doubles its cost)
+            tensors[start] = address_of(array)
+        for start, array in zip(self.output_starts, results):  # noqa: B905
+            if array is not None:
+                tensors[start] = address_of(array)
+        if self.pool.workers < self.workers:
+            self.pool.grow(self.workers)
+        if self.cores is None or os.sched_getaffinity(0) <= self.cores:
+            return self.entry(self.address)
+        with system.visiting(self.cores):
+            return self.entry(self.address)

@@ -2,50 +2,92 @@
 
 from __future__ import annotations
 
+import operator
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from firesteel.errors import InputError, OptionError, OutOfMemoryError, TargetError
-from firesteel.format import abi, container, processor
-from firesteel.format.abi import Run
+from firesteel.errors import Error, OptionError, ShapeError
+from firesteel.format import abi, container
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program, TensorSpec
-from firesteel.runtime import cpu, native
+from firesteel.runtime import device as devices
 from firesteel.runtime import inputs as conversions
-from firesteel.runtime.context import Context
+from firesteel.runtime import refit, streams, tracing
+from firesteel.runtime.budget import Budget
+from firesteel.runtime.device import Device
+from firesteel.runtime.host import Operators
+from firesteel.runtime.placement import Placement, choose
+from firesteel.runtime.streams import Future, Stream
+
+if TYPE_CHECKING:
+    from firesteel.runtime.context import Shapes
+
+Outputs = dict[str, Any]
 
 
-def load(source: str | os.PathLike[str] | bytes, *, threads: int | None = None) -> Engine:
-    """Open an engine file, or its bytes. An engine is a program: load only those that you trust.
+def load(
+    source: container.Source | Engine,
+    *,
+    device: Device | str | None = None,
+    threads: int | None = None,
+    operators: Operators | None = None,
+    memory_limit: int | None = None,
+    copy: bool = False,
+) -> Engine:
+    """Open an engine file or its bytes, or place another engine anew. An engine is a program: load
+    only those that you trust.
 
-    `threads` caps how many threads one run uses. By default that is one for each usable core.
+    `threads` caps the threads of one run, and `memory_limit` the bytes of all runs in flight.
+    `operators` has the Python operators of your own that it calls. A file is mapped, and must not
+    be written into while the engine lives, unless `copy` is set.
     """
-    engine = Engine(container.read(source), threads)
-    engine._idle.append(engine._new_context())
+    with tracing.span("load"):
+        image = source.image if isinstance(source, Engine) else container.read(source, copy=copy)
+        engine = Engine(
+            image, device=device, threads=threads, operators=operators, memory_limit=memory_limit
+        )
+        engine._placed()
     return engine
 
 
-class Engine:
-    """A compiled model. Any number of threads may run it at once."""
+def positive(name: str, value: Any, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        rule = "a positive integer" if most == 2**63 - 1 else f"an integer from 1 to {most}"
+        raise OptionError(f"{name} must be {rule}, not {value!r}")
+    return int(value)
 
-    def __init__(self, image: Image, threads: int | None = None) -> None:
-        if threads is not None and not (
-            isinstance(threads, int) and 1 <= threads <= abi.MAX_THREADS
-        ):
-            raise OptionError(f"threads must be from 1 to {abi.MAX_THREADS}, not {threads!r}")
-        self.image = image
+
+class Engine:
+    """A compiled model. Any number of threads may use it at once."""
+
+    def __init__(
+        self,
+        image: Image,
+        *,
+        device: Device | str | None = None,
+        threads: int | None = None,
+        operators: Operators | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
         self.inputs: tuple[TensorSpec, ...] = image.manifest.inputs
         self.outputs: tuple[TensorSpec, ...] = image.manifest.outputs
         self.metadata: dict[str, str] = dict(image.manifest.metadata)
-        self.threads = threads or cpu.usable_cores()
-        self._input_names = [spec.name for spec in self.inputs]
-        self._output_names = [spec.name for spec in self.outputs]
-        self._has_objects = any(spec.dtype.hasobject for spec in self.inputs + self.outputs)
-        self._loaded: cpu.CpuProgram | None = None
-        self._idle: list[Context] = []
+        self.image = image
+        self._device, self._insists = devices.chosen(device), device is not None
+        self._threads = None if threads is None else positive("threads", threads, abi.MAX_THREADS)
+        self._operators = dict(operators or {})
+        self._budget = (
+            None if memory_limit is None else Budget(positive("memory_limit", memory_limit))
+        )
+        # An engine for another machine can be built and saved, so placing waits for the first use.
+        self._placement: Placement | None = None
+        self._locks: dict[int, threading.Lock] = {}
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -54,150 +96,160 @@ class Engine:
         return f"<Engine ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.image.data.tobytes(), self.threads)
+        options = {
+            "device": self._device if self._insists else None,
+            "threads": self._threads,
+            "operators": self._operators,
+            "memory_limit": self._budget.limit if self._budget else None,
+        }
+        return _unpickle, (b"".join(self.image.chunks()), options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the engine file. Whatever happens, `path` holds the old file or the whole new one."""
+        """Write the engine file. Whatever happens, `path` holds the old file or all of the new."""
         with container.replacing(path) as file:
-            file.write(self.image.data.data)
+            file.writelines(self.image.chunks())
+
+    def _changing(self) -> threading.Lock:
+        """The lock for placing and refitting. A forked child must not wait for its parent's."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _place(self, image: Image) -> Placement:
+        chosen = choose(image, self._device, self._insists)
+        return Placement(image, *chosen, self._threads, self._operators)
+
+    def _placed(self) -> Placement:
+        if self._placement is None:
+            with self._changing():
+                self._placement = self._placement or self._place(self.image)
+        return self._placement
+
+    @property
+    def device(self) -> Device:
+        return self._placed().device
+
+    @property
+    def threads(self) -> int:
+        return self._placed().module.threads
 
     @property
     def program(self) -> Program:
         """The best of the file's programs that this machine can run."""
-        faults = []
-        for program in self.image.manifest.programs:
-            missing = processor.lacks(program.processor.architecture, program.processor.features)
-            if not missing:
-                return program
-            faults.append(f"{program.target}, and this CPU lacks {', '.join(missing)}")
-        raise TargetError(f"the engine is built for {'; and for '.join(faults)}. Rebuild it here")
+        return self._placed().module.program
 
-    def _new_context(self) -> Context:
-        program = self.program
-        self._loaded = self._loaded or cpu.CpuProgram(self.image, program, self.threads)
-        return Context(self.image.manifest, program, self._loaded)
-
-    def _take_context(self) -> Context:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            pass
-        return self._new_context()
-
-    def run(self, inputs: Any, out: Mapping[str, np.ndarray] | None = None) -> dict[str, Any]:
+    def run(
+        self, inputs: Any, out: Mapping[str, Any] | None = None, *, workspace: Any = None
+    ) -> Outputs:
         """The outputs by name, in the model's order.
 
         `inputs` is a mapping by name, a list or tuple by position, or the one input itself. Each
-        may be an array, a list, or anything with DLPack. `out` gives arrays to write outputs into.
+        may be an array, a list, a `Buffer` or anything with DLPack. `out` gives tensors to write
+        outputs into, and `workspace` at least `workspace_size` bytes to work in.
         """
-        context = self._take_context()
+        placement = self._placement or self._placed()
+        if self._budget is None and tracing.profiler is None:
+            return placement.run(inputs, out, workspace)
+        with tracing.span("run"), ExitStack() as stack:
+            if self._budget is not None:
+                inputs = placement.tensors(inputs)
+                self._budget.take(size := placement.footprint(inputs))
+                stack.callback(self._budget.give_back, size)
+            return placement.run(inputs, out, workspace)
+
+    def submit(
+        self,
+        inputs: Any,
+        out: Mapping[str, Any] | None = None,
+        *,
+        stream: Stream | None = None,
+        workspace: Any = None,
+    ) -> Future[Outputs]:
+        """`run`, in its turn on a stream, or with no stream as soon as it can.
+
+        Inputs are read when the run starts, so earlier work on the stream may fill them, and the
+        caller must leave them alone until it ends. Any error is the future's.
+        """
+        if tracing.profiler is None:
+            return self._submit(inputs, out, stream, workspace)
+        with tracing.span("submit"):
+            return self._submit(inputs, out, stream, workspace)
+
+    def _submit(
+        self, inputs: Any, out: Any, stream: Stream | None, workspace: Any
+    ) -> Future[Outputs]:
+        future: Future[Outputs] = Future()
+        stream, inputs, out = streams.stream_or_own(stream), _snapshot(inputs), _snapshot(out)
+
+        def work() -> Outputs:
+            placement = self._placement or self._placed()
+            return placement.run(inputs, out, workspace, future)
+
+        if (budget := self._budget) is None:
+            return stream.enqueue(future, "run", work)
         try:
-            return self._run(context, inputs, out)
-        finally:
-            self._idle.append(context)
+            budget.take(size := self._placed().footprint(self._placed().tensors(inputs)))
+        except Error as error:
+            future.set_exception(error)
+            return future
+        # It is the first callback, so one of the caller's can submit more without waiting on this.
+        future.add_done_callback(lambda _: budget.give_back(size))
+        return stream.enqueue(future, "run", work)
 
-    def _run(
-        self, context: Context, inputs: Any, out: Mapping[str, np.ndarray] | None
-    ) -> dict[str, Any]:
-        arrays = self._arrays(inputs)
-        if self._has_objects or context.host.calls:
-            context.host.objects.clear()
-            arrays = [context.host.to_handles(x) if x.dtype.hasobject else x for x in arrays]
-        shapes = context.infer_shapes([x.shape for x in arrays])
-        try:
-            results = [
-                None if shape is None else np.empty(shape, dtype)
-                for shape, dtype in zip(shapes, context.output_types)  # noqa: B905
-            ]
-        except (MemoryError, ValueError) as error:
-            raise OutOfMemoryError(
-                f"could not get memory for outputs of shapes {shapes}"
-            ) from error
-        if out:
-            self._write_in_place(out, arrays, results)
-        context.run(arrays, results)
-        outputs = dict(zip(self._output_names, results))  # noqa: B905
-        if self._has_objects:
-            outputs.update(
-                {
-                    s.name: _unboxed(context.host.from_handles(outputs[s.name]))
-                    for s in self.outputs
-                    if s.dtype.hasobject
-                }
-            )
-        for name, array in out.items() if out else ():
-            if outputs[name] is not array:
-                _check_out(name, array, outputs[name])
-                array[...], outputs[name] = outputs[name], array
-        return outputs
+    def _shapes(self, given: Any) -> Shapes:
+        shapes = []
+        for spec, item in zip(self.inputs, conversions.in_order(given, self.inputs), strict=True):
+            try:
+                shape = tuple(map(operator.index, getattr(item, "shape", item)))
+            except TypeError:
+                raise ShapeError(f"{item!r} is not a shape for input {spec.name!r}") from None
+            conversions.check_rank(shape, spec)
+            if not all(0 <= size < 2**63 for size in shape):
+                raise ShapeError(f"input {spec.name!r} cannot have shape {list(shape)}")
+            shapes.append(shape)
+        return shapes
 
-    def _arrays(self, inputs: Any) -> list[np.ndarray]:
-        if type(inputs) is dict and list(inputs) == self._input_names:
-            arrays = list(inputs.values())
-        else:
-            arrays = conversions.in_order(inputs, self.inputs)
-        for n, spec in enumerate(self.inputs):
-            x = arrays[n]
-            is_ready = type(x) is np.ndarray and x.dtype == spec.dtype and x.ndim == len(spec.shape)
-            if not (is_ready and x.flags.c_contiguous) or self._has_objects:
-                arrays[n] = conversions.as_array(x, spec)
-        return arrays
+    def infer_shapes(self, shapes: Any) -> dict[str, tuple[int, ...] | None]:
+        """Each output's shape, or None where data decides it, from the inputs or their shapes."""
+        found, _ = self._placed().measure(self._shapes(shapes))
+        return {spec.name: shape for spec, shape in zip(self.outputs, found, strict=True)}
 
-    def _write_in_place(
-        self, out: Mapping[str, np.ndarray], arrays: list[np.ndarray], results: list[Any]
-    ) -> None:
-        """Let kernels write straight into each of the caller's arrays, where that is safe."""
-        for name, array in out.items():
-            if name not in self._output_names:
-                raise InputError(
-                    f"there is no output {name!r}. The outputs are {self._output_names}"
-                )
-            n = self._output_names.index(name)
-            if results[n] is not None and not self.outputs[n].dtype.hasobject:
-                _check_out(name, array, results[n])
-                others = [*arrays, *(other for key, other in out.items() if key != name)]
-                if array.flags.c_contiguous and not any(
-                    np.may_share_memory(array, x) for x in others
-                ):
-                    results[n] = array
+    def workspace_size(self, shapes: Any) -> int:
+        """The bytes of working memory that follow from the inputs or their shapes."""
+        return self._placed().measure(self._shapes(shapes))[1]
 
-    def workspace_size(self, shapes: Sequence[Sequence[int]]) -> int:
-        """The bytes of working memory for inputs of these shapes, until data decides a size."""
-        context = self._take_context()
-        try:
-            if [len(shape) for shape in shapes] != [len(spec.shape) for spec in self.inputs]:
-                raise InputError(f"the shapes {list(shapes)} do not fit {self}")
-            context.infer_shapes([tuple(shape) for shape in shapes])
-            return context.state[Run.WORKSPACE_BYTES]
-        finally:
-            self._idle.append(context)
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """A refittable engine's weights, read-only, by their ONNX names. Otherwise it is empty."""
+        return refit.weights(self.image)
+
+    def missing_weights(self, update: Iterable[str]) -> list[str]:
+        """The weights that an update leaves out, and that would keep their values."""
+        given = set(update)
+        return [name for name in self.weights if name not in given]
+
+    def refit(self, weights: Any) -> None:
+        """Take new values for some weights by name, or for all from an ONNX model of this graph.
+
+        Each run sees all the old weights or all the new. If this raises, nothing has changed.
+        """
+        device = self.device
+        with tracing.span("refit"), self._changing():
+            image = refit.refitted(self.image, weights, device, self._threads)
+            self._placement, self.image = self._place(image), image
 
     def time_launches(self, inputs: Any, runs: int = 1) -> list[float]:
-        """The mean seconds a run spends in each of `program.launches`."""
-        context = self._take_context()
-        times = np.zeros(len(context.program.launches) + 1, np.int64)
-        context.state[Run.TIMES] = native.address_of(times)
-        try:
-            for _ in range(runs):
-                self._run(context, inputs, None)
-        finally:
-            context.state[Run.TIMES] = 0
-            self._idle.append(context)
-        return (times[:-1] / (runs * 1e9)).tolist()
+        """The mean seconds that a run spends in each of `program.launches`."""
+        from firesteel.runtime.profiler import Profiler
+
+        with Profiler(max_events=0) as profiler:
+            for _ in range(positive("runs", runs)):
+                self.run(inputs)
+        return [seconds / runs for seconds in profiler.launch_seconds(self.program)]
 
 
-def _check_out(name: str, array: Any, result: np.ndarray) -> None:
-    is_writable = isinstance(array, np.ndarray) and array.flags.writeable
-    if not is_writable or (array.dtype, array.shape) != (result.dtype, result.shape):
-        raise InputError(
-            f"out[{name!r}] must be a writable {result.dtype.name} array of shape {list(result.shape)}"
-        )
+def _snapshot(given: Any) -> Any:
+    """The caller may refill its dict or list as soon as `submit` returns."""
+    return given.copy() if isinstance(given, dict | list) else given
 
 
-def _unboxed(array: np.ndarray) -> Any:
-    """A sequence or an optional is itself, and strings stay an array."""
-    return array if array.shape or isinstance(array[()], str) else array[()]
-
-
-def _unpickle(data: bytes, threads: int) -> Engine:
-    return Engine(container.read(data), threads)
+def _unpickle(data: bytes, options: dict[str, Any]) -> Engine:
+    return Engine(container.read(data), **options)

@@ -3,31 +3,42 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from firesteel import dtypes, errors
+from firesteel.format import abi
+from firesteel.format.abi import Run
 from firesteel.format.manifest import HostCall
 from firesteel.runtime import native
+from firesteel.runtime.buffer import Buffer
+from firesteel.runtime.device import Device
+
+Operators: TypeAlias = Mapping[str, Callable[..., Sequence[np.ndarray]]]
+"""Functions by name, each from input arrays and keyword attributes to a list of output arrays."""
 
 
 class Host:
     """One run's objects. Native code moves a string or a sequence as its index among them."""
 
-    def __init__(self, calls: Sequence[HostCall]) -> None:
-        self.calls = calls
+    def __init__(
+        self, calls: Sequence[HostCall], operators: Operators, device: Device, state: Any
+    ) -> None:
+        self.calls, self.device, self.state = calls, device, state
         self.objects: list[Any] = []
-        self.error: BaseException | None = None
+        self.on_check_in: Callable[[], None] | None = None
         if calls:
             from firesteel.runtime.host_operators import OPERATORS
 
-            if missing := sorted({call.name for call in calls} - OPERATORS.keys()):
+            known = {**OPERATORS, **operators}
+            if missing := sorted({call.name for call in calls} - known.keys()):
                 raise errors.HostOperatorError(
-                    f"the engine needs unknown host operators: {missing}"
+                    f"the engine calls the Python operators {missing}. Pass them to `load` as "
+                    "`operators`"
                 )
-            self.operators = [(OPERATORS[c.name], json.loads(c.attributes or "{}")) for c in calls]
+            self.operators = [(known[c.name], json.loads(c.attributes or "{}")) for c in calls]
 
     def to_handles(self, array: np.ndarray) -> np.ndarray:
         first = len(self.objects)
@@ -38,36 +49,40 @@ class Host:
         objects = (self.objects[handle] for handle in handles.flat)
         return np.fromiter(objects, object, handles.size).reshape(handles.shape)
 
-    def call(self, _run: int, number: int, descriptors: int) -> int:
-        """The table's `call_host`. An exception cannot cross native code, so it waits here."""
+    def call(self) -> None:
+        """The table's `call_host`. Python handles any waiting signal merely by running this."""
+        number = self.state[Run.HOST_CALL]
+        if number == abi.CHECK_IN:
+            if self.on_check_in:
+                self.on_check_in()
+            return
         try:
-            self._call(number, descriptors)
-        except BaseException as error:
-            self.error = error
-            if isinstance(error, Exception) and not isinstance(error, errors.Error):
-                self.error = errors.HostOperatorError(
-                    f"{self.calls[number].layer} failed: {error!r}"
-                )
-                self.error.__cause__ = error
-            return errors.HostOperatorError.code
-        return 0
+            self._call(number, self.state[Run.HOST_TENSORS])
+        except errors.Error:
+            raise
+        except Exception as error:
+            message = f"{self.calls[number].layer} failed: {error!r}"
+            raise errors.HostOperatorError(message) from error
 
     def _call(self, number: int, descriptors: int) -> None:
-        call, arrays = self.calls[number], []
+        call, places = self.calls[number], []
         for name, rank in call.inputs + call.outputs:
             address, *shape = native.array_at(descriptors, dtypes.INT64, [1 + rank]).tolist()
-            arrays.append(
-                (native.array_at(address, stored(dtypes.of(name)), shape), name == "object")
-            )
+            buffer = Buffer.at(address, shape, stored(dtypes.of(name)), self.device)
+            places.append((buffer, name == "object"))
             descriptors += 8 * (1 + rank)
-        inputs = [self.from_handles(x) if boxed else x for x, boxed in arrays[: len(call.inputs)]]
+        # Copies, as an operator may keep or change what it is given.
+        inputs = [
+            self.from_handles(x.numpy()) if is_boxed else x.numpy(copy=True)
+            for x, is_boxed in places[: len(call.inputs)]
+        ]
         function, attributes = self.operators[number]
-        results = function(*inputs, **attributes)
-        for (place, boxed), result in zip(arrays[len(inputs) :], results, strict=True):
+        results = map(np.asarray, function(*inputs, **attributes))
+        for (place, is_boxed), result in zip(places[len(inputs) :], results, strict=True):
             if result.shape != place.shape:
                 message = f"gave shape {list(result.shape)} where {list(place.shape)} is needed"
                 raise errors.ShapeError(f"{call.layer} {message}")
-            place[...] = self.to_handles(result) if boxed else result
+            place.write(self.to_handles(result) if is_boxed else result)
 
 
 def stored(dtype: np.dtype) -> np.dtype:

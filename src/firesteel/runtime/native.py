@@ -5,14 +5,31 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-_lock = threading.Lock()
+from firesteel.errors import TargetError
+
+# A fork must not happen while LLVM links or unloads, or the child would inherit its lock held.
+_lock = threading.RLock()
 _serial = itertools.count()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(
+    before=lambda: _lock.acquire(),
+    after_in_parent=lambda: _lock.release(),
+    after_in_child=_renew_lock,
+)
 
 
 @functools.cache
@@ -44,7 +61,11 @@ class Library:
         for name in names:
             builder.export_symbol(name)
         with _lock:
-            self._linked = builder.link(_linker(), f"firesteel{next(_serial)}")
+            try:
+                self._linked = builder.link(_linker(), f"firesteel{next(_serial)}")
+            except RuntimeError as error:
+                raise TargetError(f"the engine's code cannot be linked here: {error}") from error
+        weakref.finalize(self, _unload, self._linked).atexit = False
 
     def address(self, name: str) -> int:
         return self._linked[name]
@@ -54,6 +75,12 @@ class Library:
         return signature(arguments)(self.address(name))
 
 
+def _unload(linked: Any) -> None:
+    with _lock:
+        linked.close()
+
+
+@functools.cache
 def signature(arguments: int) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
 
@@ -71,7 +98,63 @@ def address_of(array: np.ndarray) -> int:
     return _word_at(id(array) + _DATA_FIELD).value
 
 
-def array_at(address: int, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
-    """An array over memory that it does not own."""
-    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+class _Described:
+    """Memory, in the form that NumPy takes, together with whatever keeps it alive."""
+
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__, self.owner = interface, owner
+
+
+def array_at(
+    address: int,
+    dtype: np.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    owner: object = None,
+) -> np.ndarray:
+    """An array over memory that lasts as long as `owner` does. Making it reads none of that."""
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {
+        "data": (address, False),
+        "shape": tuple(shape),
+        "strides": tuple(strides) if strides else None,
+        "typestr": f"V{dtype.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(_Described(interface, owner)).view(dtype)
+
+
+class Callback:
+    """A Python function that native code calls with one word. It returns 0, or else `failure`.
+
+    Python raises a waiting signal's exception as it enters a function, which is before any `try`,
+    and ctypes would drop it and return garbage. So the entry point resumes a generator that is
+    already inside its `try`.
+    """
+
+    def __init__(self, function: Callable[[], None], failure: int) -> None:
+        self._raised: list[BaseException] = []
+        calls = _calls(function, failure, self._raised)
+        next(calls)
+        self._entry = signature(1)(calls.send)
+        self.address = ctypes.cast(self._entry, ctypes.c_void_p).value or 0
+
+    def take_error(self) -> BaseException | None:
+        return self._raised.pop() if self._raised else None
+
+
+def _calls(
+    function: Callable[[], None], failure: int, raised: list[BaseException]
+) -> Generator[int, int, None]:
+    status = 0
+    while True:
+        try:
+            while True:
+                yield status
+                function()
+                status = 0
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            raised[:], status = [error], failure

@@ -27,7 +27,13 @@ _SPINS_PER_LOOK = 256
 # Less work than this, in cycles, is not worth the cache misses of sharing it.
 _CYCLES_PER_THREAD = 4_000
 _CHUNKS_PER_SEAT = 16
+# A cancelled run stops at the end of a chunk: about 10 ms.
+_CYCLES_PER_CHUNK = 30_000_000
+# About 0.1 s. Ctrl-C feels prompt, and a wait for Python's lock costs the run little.
+_CYCLES_PER_CHECK_IN = 300_000_000
+_CYCLES_PER_LAUNCH = 200
 _HUGE_PAGE, _MADV_HUGEPAGE, _CLOCK_MONOTONIC = 2 << 20, 14, 1
+_SIG_SETMASK, _SIGNAL_SET_WORDS = 2, 16
 
 
 class _Worker(IntEnum):
@@ -49,6 +55,10 @@ class _Seat(IntEnum):
     ARGUMENTS = 8
     SCRATCH = 9
     RUN = 10
+    CHUNK_CYCLES = 11
+    THREAD = 12  # This and the times are for the log.
+    STARTED = 13
+    ENDED = 14
 
 
 def functions() -> list[Function]:
@@ -129,7 +139,7 @@ def _launch(
     cycles: Number,
 ) -> Number:
     started = lang.number(0)
-    if run[Run.TIMES]:
+    if run[Run.LOG]:
         started = _now()
     count = lang.minimum(lang.minimum(run[Run.THREADS], tasks), cycles // _CYCLES_PER_THREAD)
     count = lang.maximum(count, 1)
@@ -138,26 +148,63 @@ def _launch(
     if scratch == 0:
         lang.finish(errors.OutOfMemoryError.code)
     seats = lang.local(INT64, abi.MAX_THREADS * _APART)
-    chunk = lang.maximum(tasks // (count * _CHUNKS_PER_SEAT), 1)
-    for number in range(count):
-        seat = seats + number * _APART
-        seat[_Seat.NEXT], seat[_Seat.END] = tasks * number // count, tasks * (number + 1) // count
-        seat[_Seat.IS_DONE], seat[_Seat.WORKER] = 0, 0
-        seat[_Seat.NUMBER], seat[_Seat.SEATS], seat[_Seat.CHUNK] = number, count, chunk
-        seat[_Seat.KERNEL], seat[_Seat.ARGUMENTS] = code, arguments
-        seat[_Seat.SCRATCH], seat[_Seat.RUN] = scratch + number * stride, run.address
-    if (count == 1) & (cycles < 1000 * _CYCLES_PER_THREAD):
+    if (count == 1) & (cycles < _CYCLES_PER_CHUNK):
         _words(scratch)[0] = 0
         if tasks > 0:
             call(code, None, arguments, 0, tasks, scratch)
+        _account(run, cycles + _CYCLES_PER_LAUNCH)
     else:
+        chunks = lang.maximum(count * _CHUNKS_PER_SEAT, cycles // _CYCLES_PER_CHUNK)
+        chunk = lang.maximum(tasks // chunks, 1)
+        chunk_cycles = cycles // lang.maximum(tasks, 1) * chunk
+        for number in range(count):
+            seat = seats + number * _APART
+            seat[_Seat.NEXT] = tasks * number // count
+            seat[_Seat.END] = tasks * (number + 1) // count
+            seat[_Seat.IS_DONE], seat[_Seat.WORKER], seat[_Seat.THREAD] = 0, 0, 0
+            seat[_Seat.NUMBER], seat[_Seat.SEATS] = number, count
+            seat[_Seat.CHUNK], seat[_Seat.CHUNK_CYCLES] = chunk, chunk_cycles
+            seat[_Seat.KERNEL], seat[_Seat.ARGUMENTS] = code, arguments
+            seat[_Seat.SCRATCH], seat[_Seat.RUN] = scratch + number * stride, run.address
         _offer(_words(run[Run.DEVICE]), seats, count)
-        _work(seats)
+        _work(seats, is_caller=True)
         _collect(seats, count)
-    if run[Run.TIMES]:
-        times = _words(run[Run.TIMES])
-        times[site] += _now() - started
+    if run[Run.LOG]:
+        # The caller's entry spans the whole launch.
+        seats[_Seat.STARTED], seats[_Seat.ENDED] = started, _now()
+        seats[_Seat.THREAD] = call("pthread_self", INDEX)
+        _log(run, site, seats, count)
     return _synchronize(run)
+
+
+@kernel
+def _account(run: Pointer, cycles: Number) -> None:
+    """Count the caller's work, and let it handle signals once in a while."""
+    run[Run.CYCLES] += cycles
+    if run[Run.CYCLES] > _CYCLES_PER_CHECK_IN:
+        run[Run.CYCLES] = 0
+        if call("pthread_self", INDEX) == run[Run.SIGNAL_THREAD]:
+            _check_in(run)
+
+
+@kernel
+def _check_in(run: Pointer) -> None:
+    run[Run.HOST_CALL] = abi.CHECK_IN
+    if call(_words(run[Run.TABLE])[abi.TABLE.index("call_host")], INDEX, run):
+        run.atomic("exchange", Run.CANCEL, 1)
+
+
+@kernel
+def _log(run: Pointer, site: Number, seats: Pointer, count: Number) -> None:
+    if run[Run.LOGGED] + count > abi.LOG_ENTRIES:
+        _check_in(run)
+    for number in range(count):
+        seat = seats + number * _APART
+        if (seat[_Seat.THREAD] != 0) & (run[Run.LOGGED] < abi.LOG_ENTRIES):
+            entry = _words(run[Run.LOG]) + run[Run.LOGGED] * len(abi.LOG_FIELDS)
+            entry[0], entry[1], entry[2] = site, number, seat[_Seat.THREAD]
+            entry[3], entry[4] = seat[_Seat.STARTED], seat[_Seat.ENDED]
+            run[Run.LOGGED] += 1
 
 
 @kernel
@@ -177,7 +224,7 @@ def _offer(pool: Pointer, seats: Pointer, count: Number) -> None:
 
 
 @kernel
-def _work(own: Pointer) -> None:
+def _work(own: Pointer, is_caller: bool) -> None:
     number, count, chunk = own[_Seat.NUMBER], own[_Seat.SEATS], own[_Seat.CHUNK]
     code, arguments, scratch = own[_Seat.KERNEL], own[_Seat.ARGUMENTS], own[_Seat.SCRATCH]
     run = _words(own[_Seat.RUN])
@@ -189,6 +236,8 @@ def _work(own: Pointer) -> None:
             first = seat.atomic("add", _Seat.NEXT, chunk)
             if first < end:
                 call(code, None, arguments, first, lang.minimum(first + chunk, end), scratch)
+                if is_caller:
+                    _account(run, own[_Seat.CHUNK_CYCLES])
 
 
 @kernel
@@ -215,10 +264,16 @@ def _worker(worker: Pointer) -> int:
     while True:
         offer = _await_offer(worker)
         if worker.atomic("compare_exchange", _Worker.MAILBOX, offer, _BUSY) == offer:
-            _work(_words(offer))
+            seat = _words(offer)
+            is_logged = _words(seat[_Seat.RUN])[Run.LOG] != 0
+            if is_logged:
+                seat[_Seat.THREAD], seat[_Seat.STARTED] = worker[_Worker.THREAD], _now()
+            _work(seat, is_caller=False)
+            if is_logged:
+                seat[_Seat.ENDED] = _now()
             # Idle first, so that the caller's next launch is sure to find this worker free.
             worker.atomic("exchange", _Worker.MAILBOX, _IDLE)
-            _words(offer).atomic("exchange", _Seat.IS_DONE, 1)
+            seat.atomic("exchange", _Seat.IS_DONE, 1)
     return 0
 
 
@@ -256,10 +311,15 @@ def _start_workers(pool: Pointer, count: Number) -> Number:
     Where the system refuses a thread, the pool stays smaller and jobs still finish.
     """
     zero, is_refused = lang.number(0, INT32), lang.number(False)
+    # Workers inherit a mask of every signal, so those reach a thread that can act on them.
+    every, before = lang.local(INT64, _SIGNAL_SET_WORDS), lang.local(INT64, _SIGNAL_SET_WORDS)
+    call("sigfillset", _INT, every)
+    call("pthread_sigmask", _INT, lang.number(_SIG_SETMASK, INT32), every, before)
     while (pool[0] < count) & ~is_refused:
         worker = pool + (pool[0] + 1) * _APART
         call("sem_init", _INT, worker + _Worker.SEMAPHORE, zero, zero)
         start = lang.function_address(abi.PREFIX + "worker")
         is_refused = call("pthread_create", _INT, worker + _Worker.THREAD, 0, start, worker) != 0
         pool.atomic("add", 0, lang.cast(~is_refused, INT64))
+    call("pthread_sigmask", _INT, lang.number(_SIG_SETMASK, INT32), before, every)
     return pool[0]

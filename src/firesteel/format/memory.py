@@ -1,0 +1,103 @@
+"""The memory that parts of engine files live in. A process holds equal parts once."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import weakref
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from firesteel.errors import OutOfMemoryError
+
+ALIGNMENT = 64
+# A smaller part would free too few whole pages to be worth the comparison.
+_LEAST_SHARED = 64 << 10
+
+
+class _MappedFile(mmap.mmap):
+    """Memory that changes if someone writes into its file."""
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def offsets(sizes: Sequence[int], start: int = 0) -> list[int]:
+    """Where each of some aligned parts starts, and then where the last one's padding ends."""
+    return list(itertools.accumulate((round_up(n, ALIGNMENT) for n in sizes), initial=start))
+
+
+def blank(sizes: Sequence[int]) -> list[np.ndarray]:
+    """Aligned, zeroed bytes of each size, which go back to the system when the last is dropped."""
+    *starts, end = offsets(sizes)
+    try:
+        pages = mmap.mmap(-1, max(end, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise OutOfMemoryError(f"could not get {end} bytes of memory") from error
+    with contextlib.suppress(OSError):  # Kernels without huge pages refuse the advice.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(pages, np.uint8)
+    return [whole[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+
+
+def copies(parts: Sequence[bytes | np.ndarray]) -> list[np.ndarray]:
+    """The bytes of each, in row-major order."""
+    arrays = [np.frombuffer(x, np.uint8) if isinstance(x, bytes) else x for x in parts]
+    places = blank([array.nbytes for array in arrays])
+    for place, array in zip(places, arrays, strict=True):
+        place.view(array.dtype).reshape(array.shape)[...] = array
+    return places
+
+
+def mapped(file: IO[bytes]) -> np.ndarray:
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+    return np.frombuffer(_MappedFile(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ), np.uint8)
+
+
+_parts: weakref.WeakValueDictionary[tuple[str, bool], np.ndarray] = weakref.WeakValueDictionary()
+
+
+def share(part: np.ndarray, digest: str) -> np.ndarray:
+    """An equal part that the process already holds, in which case this one's pages are given back.
+
+    The part must come from this module, and have no other user. One in private memory is never
+    swapped for one in a file.
+    """
+    if len(part) < _LEAST_SHARED:
+        return part
+    pages = _pages(part)
+    is_mapped = isinstance(pages, _MappedFile)
+    known = _parts.get((digest, False))
+    if known is None and is_mapped:
+        known = _parts.get((digest, True))
+        known = known if known is not None and _is_intact(known, part) else None
+    if known is None:
+        _parts[digest, is_mapped] = part
+        return part
+    first = part.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
+    start = round_up(first, mmap.PAGESIZE)
+    with contextlib.suppress(OSError):  # Locked pages cannot be given back.
+        size = (first + len(part) - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        pages.madvise(mmap.MADV_DONTNEED, start, size)
+    return known
+
+
+def _pages(part: np.ndarray) -> mmap.mmap:
+    owner: Any = part
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner.obj
+
+
+def _is_intact(known: np.ndarray, part: np.ndarray) -> bool:
+    """Whether the file behind `known` still holds it. To read past a file's end is fatal."""
+    pages, words = _pages(known), len(part) // 8 * 8
+    return (
+        pages.size() == len(pages)
+        and np.array_equal(known[:words].view(np.int64), part[:words].view(np.int64))
+        and np.array_equal(known[words:], part[words:])
+    )

@@ -1,0 +1,218 @@
+"""Any number of rows for any engine: split, padded, merged across requests, spread over engines."""
+
+from __future__ import annotations
+
+import collections
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from firesteel.errors import Error, OptionError
+from firesteel.runtime import cores, streams, tracing
+from firesteel.runtime.engine import Engine, Outputs, positive
+from firesteel.runtime.rows import Axes, Layout
+from firesteel.runtime.streams import Future
+
+_DEFAULT_BATCH = 32
+# An idle thread ends, so a batcher needs no closing, and delays an exit only this long.
+_LINGER_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class _Request:
+    arrays: list[np.ndarray]
+    rows: int
+    key: Hashable  # Requests with equal keys can share a run.
+    future: Future[Outputs]
+    arrival: float = field(default_factory=time.monotonic)
+    taken: int = 0  # How many of its rows have gone to a run.
+    finished: int = 0
+    results: dict[int, list[Any]] = field(default_factory=dict)  # By their first row.
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
+class _Piece:
+    request: _Request
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class _Group:
+    requests: collections.deque[_Request] = field(default_factory=collections.deque)
+    rows: int = 0
+
+
+class Batcher:
+    """Takes requests from any number of threads, and runs them in batches on one or more engines.
+
+    A batch starts once it has `max_batch` rows, or its oldest request has waited `timeout` seconds.
+    `input_axes` and `output_axes` give the batch axis of tensors by name, or None for one with no
+    rows. Requests are merged, split and padded only if the build proved that the model keeps rows
+    apart along those axes, or if `independent` vouches for it.
+    """
+
+    def __init__(
+        self,
+        engines: Engine | Sequence[Engine],
+        *,
+        max_batch: int | None = None,
+        timeout: float = 0.001,
+        input_axes: Axes | None = None,
+        output_axes: Axes | None = None,
+        independent: bool | None = None,
+    ) -> None:
+        self.engines = list(engines) if isinstance(engines, Sequence) else [engines]
+        if not self.engines or not all(isinstance(engine, Engine) for engine in self.engines):
+            raise OptionError("a batcher takes an engine, or a list of them")
+        if len({(engine.inputs, engine.outputs) for engine in self.engines}) > 1:
+            raise OptionError("a batcher's engines must all have the same inputs and outputs")
+        if not (isinstance(timeout, int | float) and 0 <= timeout < threading.TIMEOUT_MAX):
+            raise OptionError(f"timeout must be a finite number of seconds, not {timeout!r}")
+        manifest = self.engines[0].image.manifest
+        self._layout = layout = Layout(manifest, input_axes or {}, output_axes or {}, independent)
+        self.independent, self.timeout = layout.is_independent, timeout
+        usual = max(_DEFAULT_BATCH, layout.least)
+        wanted = usual if max_batch is None else positive("max_batch", max_batch)
+        self.max_batch = int(min(wanted, layout.most))
+        self._reset()
+        _batchers.add(self)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._groups: dict[Hashable, _Group] = {}
+        self._unserved = list(self.engines)
+        self._futures: set[Future[Outputs]] = set()
+
+    def run(self, inputs: Any) -> Outputs:
+        """The outputs for these rows alone. Inputs may have any form that `Engine.run` takes."""
+        future = self.submit(inputs)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, nobody wants the rest.
+
+    def submit(self, inputs: Any) -> Future[Outputs]:
+        """Like `run`, but any error is the future's. Leave the inputs alone until it is done."""
+        future: Future[Outputs] = Future()
+        try:
+            request = _Request(*self._layout.accept(inputs), future)
+        except Error as error:
+            future.set_exception(error)
+            return future
+        with self._changed:
+            while self._unserved:
+                work = (self._unserved[-1], cores.available())
+                threading.Thread(None, self._serve, "firesteel batcher", work, daemon=False).start()
+                self._unserved.pop()
+            self._futures.add(future)
+            group = self._groups.setdefault(request.key, _Group())
+            group.requests.append(request)
+            group.rows += request.rows
+            if len(group.requests) == 1 or group.rows >= self.max_batch:
+                self._changed.notify_all()
+        return future
+
+    def _serve(self, engine: Engine, own_cores: frozenset[int]) -> None:
+        os.sched_setaffinity(0, own_cores)  # Its maker may have been bound to a few of them.
+        while pieces := self._next_batch(engine):
+            self._run(engine, [x for x in pieces if not self._skips(x)])
+            del pieces
+
+    def _next_batch(self, engine: Engine) -> list[_Piece]:
+        """Wait for a batch that is due. With none in sight, give the engine back."""
+        with self._changed:
+            while self._groups or self._changed.wait_for(lambda: self._groups, _LINGER_SECONDS):
+                group = min(self._groups.values(), key=self._due)
+                if (left := self._due(group) - time.monotonic()) <= 0:
+                    return self._take(group)
+                self._changed.wait(left)
+            self._unserved.append(engine)
+            return []
+
+    def _due(self, group: _Group) -> float:
+        first = group.requests[0]
+        is_full = group.rows >= self.max_batch or not self._layout.is_divisible(first.rows)
+        return first.arrival + (0 if is_full else self.timeout)
+
+    def _take(self, group: _Group) -> list[_Piece]:
+        first = group.requests[0]
+        room = self.max_batch if self._layout.is_divisible(first.rows) else math.inf
+        pieces = []
+        while group.requests and room:
+            request = group.requests[0]
+            rows = int(min(request.rows - request.taken, room))
+            pieces.append(_Piece(request, request.taken, request.taken + rows))
+            request.taken += rows
+            group.rows -= rows
+            room -= rows
+            if request.taken == request.rows:
+                group.requests.popleft()
+        if not group.requests:
+            del self._groups[first.key]
+        return pieces
+
+    def _skips(self, piece: _Piece) -> bool:
+        if piece.request.future.cancelled():
+            self._fail(piece.request, Error())
+        return piece.request.has_failed
+
+    def _run(self, engine: Engine, pieces: list[_Piece]) -> None:
+        if not pieces:
+            return
+        try:
+            with tracing.span("batch"):
+                parts = [(x.request.arrays, x.start, x.stop) for x in pieces]
+                results = self._layout.run(engine, parts)
+        except BaseException as error:
+            if len(pieces) == 1:
+                self._fail(pieces[0].request, error)
+                return
+        else:
+            for piece, result in zip(pieces, results, strict=True):
+                self._deliver(piece, result)
+            return
+        # Halving finds a bad request in a few runs, and gives all the others their answers.
+        self._run(engine, pieces[: len(pieces) // 2])
+        self._run(engine, pieces[len(pieces) // 2 :])
+
+    def _deliver(self, piece: _Piece, result: list[Any]) -> None:
+        request = piece.request
+        with self._changed:
+            request.results[piece.start] = result
+            request.finished += piece.stop - piece.start
+            if request.finished < request.rows or request.has_failed:
+                return
+            self._futures.remove(request.future)
+        in_order = [request.results[start] for start in sorted(request.results)]
+        request.future.perform(lambda: self._layout.joined(in_order))
+
+    def _fail(self, request: _Request, error: BaseException) -> None:
+        with self._changed:
+            if request.has_failed:
+                return
+            request.has_failed = True
+            self._futures.remove(request.future)
+        if request.future.set_running_or_notify_cancel():
+            request.future.set_exception(error)
+
+
+_batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for batcher in _batchers:
+        for future in batcher._futures:
+            streams.abandon(future)
+        batcher._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)

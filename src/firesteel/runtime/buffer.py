@@ -1,0 +1,167 @@
+"""A dense tensor in a device's memory."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from firesteel import dtypes
+from firesteel.errors import InputError, OptionError, ShapeError
+from firesteel.runtime import dlpack, inputs, native
+from firesteel.runtime.device import KINDS, Device, chosen
+
+if TYPE_CHECKING:
+    from firesteel.runtime.streams import Future, Stream
+
+
+class Buffer:
+    """Row-major memory on a device. Engines read and write it with no copy."""
+
+    def __init__(
+        self, shape: Sequence[int] | int, dtype: DTypeLike, device: Device | str | None = None
+    ) -> None:
+        """New memory, whose contents are undefined."""
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+            element = dtypes.of(dtype)
+        except TypeError as error:
+            raise OptionError(f"a buffer needs integer sizes and a type: {error}") from None
+        if min(sizes, default=0) < 0 or element.hasobject or element.kind in "SUT":
+            raise OptionError(f"a buffer cannot be {element.name}{list(sizes)}")
+        place = chosen(device) or Device()
+        address, owner = place.allocate(math.prod(sizes) * element.itemsize)
+        self._adopt(native.array_at(address, element, sizes, owner=owner), place)
+
+    def _adopt(self, array: np.ndarray, device: Device) -> Buffer:
+        self._array, self.device = array, device  # Off the CPU, the array must never be read.
+        self.address, self.shape, self.dtype = native.address_of(array), array.shape, array.dtype
+        self.nbytes, self.ndim = array.nbytes, array.ndim
+        return self
+
+    @staticmethod
+    def at(
+        address: int, shape: Sequence[int], dtype: np.dtype, device: Device, owner: object = None
+    ) -> Buffer:
+        """Memory that exists already, and lasts as long as `owner` does."""
+        array = native.array_at(address, dtype, shape, owner=owner)
+        return Buffer.__new__(Buffer)._adopt(array, device)
+
+    @staticmethod
+    def from_array(array: Any, device: Device | str | None = None) -> Buffer:
+        """A new buffer with a copy of an array, a list, a buffer or anything with DLPack."""
+        source = as_tensor(array, "the array")
+        buffer = Buffer(source.shape, source.dtype.newbyteorder("="), device)
+        buffer.write(source)
+        return buffer
+
+    @staticmethod
+    def from_dlpack(tensor: Any) -> Buffer:
+        """A buffer over the memory of a dense, writable tensor, with no copy."""
+        with inputs.reading("the tensor"):
+            borrowed = dlpack.borrow(tensor)
+        if not (borrowed.array.flags.c_contiguous and borrowed.array.flags.writeable):
+            raise InputError("a buffer can only share a tensor that is contiguous and writable")
+        return Buffer.__new__(Buffer)._adopt(borrowed.array, borrowed.device)
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self.dtype.name}{list(self.shape)} on {self.device.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer.from_array, (self.numpy(), self.device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return KINDS[self.device.kind][2], self.device.index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        """There is no stream to order: work is over on its device before its future is done."""
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"{self} cannot be shared with another device")
+        source = Buffer.from_array(self, self.device) if copy else self
+        return dlpack.lend(source._array, self.device, max_version)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def numpy(self, *, copy: bool = False) -> np.ndarray:
+        """The contents. On a CPU this is the buffer's own memory, unless `copy` is set."""
+        if self.device.kind == "cpu":
+            return self._array.copy() if copy else self._array.view()
+        array = np.empty(self.shape, self.dtype)
+        self.device.copy(native.address_of(array), self.address, self.nbytes)
+        return array
+
+    def write(self, source: np.ndarray | Buffer) -> None:
+        """Take the contents of a tensor that is known to fit."""
+        if self.device.kind == "cpu":
+            self._array[...] = source
+        elif isinstance(source, Buffer) and source.device == self.device:
+            self.device.copy(self.address, source.address, self.nbytes)
+        else:
+            dense = np.require(source, self.dtype, "C")
+            self.device.copy(self.address, native.address_of(dense), self.nbytes)
+
+    def copy_from(self, source: Any, stream: Stream | None = None) -> Future[None]:
+        """Fill this buffer from a tensor of its shape and type: now, or in its turn on `stream`."""
+        return _copy(self, as_tensor(source, "the source"), stream)
+
+    def copy_to(self, destination: Any, stream: Stream | None = None) -> Future[None]:
+        """Fill a tensor of this buffer's shape and type: now, or in its turn on `stream`."""
+        return _copy(as_destination(destination, "the destination"), self, stream)
+
+
+def as_tensor(value: Any, what: str) -> np.ndarray | Buffer:
+    """An array if the value is in the host's memory, and otherwise a buffer. Neither is a copy."""
+    if isinstance(value, Buffer):
+        return value.numpy() if value.device.kind == "cpu" else value
+    with inputs.reading(what):
+        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+            return np.asarray(value)
+        borrowed = dlpack.borrow(value)
+    if borrowed.device.kind == "cpu":
+        return borrowed.array
+    if not borrowed.array.flags.c_contiguous:
+        raise InputError(f"{what} is on {borrowed.device.name}, so it must be contiguous")
+    return Buffer.__new__(Buffer)._adopt(borrowed.array, borrowed.device)
+
+
+def as_destination(value: Any, what: str) -> np.ndarray | Buffer:
+    tensor = as_tensor(value, what) if hasattr(value, "__dlpack__") else None
+    if tensor is None or not extent(tensor).flags.writeable:
+        raise InputError(f"{what} must be a writable array, a Buffer or a tensor with DLPack")
+    return tensor
+
+
+def extent(tensor: np.ndarray | Buffer) -> np.ndarray:
+    """An array with a tensor's address and layout, to ask about and not to read."""
+    return tensor._array if isinstance(tensor, Buffer) else tensor
+
+
+def assign(destination: np.ndarray | Buffer, source: np.ndarray | Buffer) -> None:
+    if isinstance(destination, Buffer):
+        destination.write(source)
+    else:
+        destination[...] = source
+
+
+def _copy(
+    destination: np.ndarray | Buffer, source: np.ndarray | Buffer, stream: Stream | None
+) -> Future[None]:
+    from firesteel.runtime import streams
+
+    if (destination.dtype, destination.shape) != (source.dtype, source.shape):
+        have, need = (f"{x.dtype.name}{list(x.shape)}" for x in (source, destination))
+        kind = InputError if destination.dtype != source.dtype else ShapeError
+        raise kind(f"cannot copy {have} into {need}")
+    return streams.perform(stream, "copy", lambda: assign(destination, source))

@@ -1,0 +1,252 @@
+"""An image on its device: the path from a caller's tensors to one native call and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from firesteel.errors import DeviceError, InputError, OutOfMemoryError, TargetError
+from firesteel.format.abi import Run
+from firesteel.format.container import Image
+from firesteel.format.manifest import Program, TensorSpec
+from firesteel.runtime import buffer, native, tracing
+from firesteel.runtime import inputs as conversions
+from firesteel.runtime.buffer import Buffer
+from firesteel.runtime.context import Context, Shapes
+from firesteel.runtime.device import Device
+from firesteel.runtime.host import Operators
+from firesteel.runtime.streams import Future
+
+Tensor = np.ndarray | Buffer
+
+
+def choose(image: Image, device: Device | None, insists: bool) -> tuple[Device, Program]:
+    """The best of a file's programs that can run here: on the wanted kind of device, else on a
+    GPU, and then the one that uses the most of the processor. Of equals, the first."""
+    wanted = device.kind if device else None
+    programs = sorted(
+        image.manifest.programs,
+        key=lambda p: (p.device != wanted, p.device == "cpu", -len(p.processor.features)),
+    )
+    faults, absent = [], []
+    for program in programs:
+        if device and insists and program.device != wanted:
+            faults.append(f"{program.target}, which does not run on {device.name}")
+            continue
+        try:
+            place = device if device and program.device == wanted else Device(program.device)
+        except DeviceError as error:
+            absent.append(error)
+            faults.append(f"{program.target}, but {error}")
+            continue
+        if not (missing := place.lacks(program)):
+            return place, program
+        faults.append(f"{program.target}, but this machine lacks {', '.join(missing)}")
+    if len(absent) == len(programs):
+        raise absent[0]
+    raise TargetError(f"the engine is built for {'; and for '.join(faults)}. Rebuild it here")
+
+
+class Placement:
+    """It never changes. A refit makes a new one, and runs in flight keep the old."""
+
+    def __init__(
+        self,
+        image: Image,
+        device: Device,
+        program: Program,
+        threads: int | None,
+        operators: Operators,
+    ) -> None:
+        self.module, self.operators = device.link(image, program, threads), operators
+        self.image, self.device = image, device
+        self.inputs, self.outputs = image.manifest.inputs, image.manifest.outputs
+        self._input_names = [spec.name for spec in self.inputs]
+        self._output_names = [spec.name for spec in self.outputs]
+        self._has_objects = bool(program.host_calls) or any(
+            spec.dtype.hasobject for spec in self.inputs + self.outputs
+        )
+        self._idle = [self.module.new_context(operators)]
+
+    def _take_context(self) -> Context:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
+        return self.module.new_context(self.operators)
+
+    @contextmanager
+    def context(self) -> Iterator[Context]:
+        context = self._take_context()
+        try:
+            yield context
+        finally:
+            self._idle.append(context)
+
+    def run(
+        self,
+        inputs: Any,
+        out: Mapping[str, Any] | None = None,
+        workspace: Any = None,
+        future: Future[Any] | None = None,
+    ) -> dict[str, Any]:
+        """Run now, on the calling thread. Cancelling `future` stops it."""
+        tensors, context = self.tensors(inputs), self._take_context()
+        try:
+            if future is not None:
+                future.watch(context.state)
+            if self._has_objects or out is not None or workspace is not None or tracing.profiler:
+                return self._run_with_options(context, tensors, out, workspace)
+            results = _blank_results(context, tensors)
+            context.run(tensors, results)
+        finally:
+            if future is not None:
+                future.watch(None)
+            self._idle.append(context)
+        return dict(zip(self._output_names, results))  # noqa: B905 (a keyword doubles its cost)
+
+    def tensors(self, inputs: Any) -> list[Any]:
+        """Each input, dense, of the right type and rank, and where the device can take it."""
+        if type(inputs) is dict and list(inputs) == self._input_names:
+            tensors = list(inputs.values())
+        else:
+            tensors = conversions.in_order(inputs, self.inputs)
+        for n, spec in enumerate(self.inputs):
+            x = tensors[n]
+            is_ready = type(x) is np.ndarray and x.dtype == spec.dtype and x.ndim == len(spec.shape)
+            if not (is_ready and x.flags.c_contiguous):
+                tensors[n] = self._conformed(x, spec)
+        return tensors
+
+    def _conformed(self, value: Any, spec: TensorSpec) -> Tensor:
+        if spec.dtype.hasobject and not spec.shape:
+            return conversions.as_array(value, spec)
+        tensor = buffer.as_tensor(value, f"input {spec.name!r}")
+        if isinstance(tensor, Buffer) and (tensor.device, tensor.dtype) == (
+            self.device,
+            spec.dtype,
+        ):
+            conversions.check_rank(tensor.shape, spec)
+            return tensor
+        return conversions.as_array(tensor, spec)
+
+    def _run_with_options(
+        self, context: Context, tensors: list[Any], out: Mapping[str, Any] | None, workspace: Any
+    ) -> dict[str, Any]:
+        host = context.host
+        with ExitStack() as stack:
+            if self._has_objects:
+                stack.callback(host.objects.clear)
+                tensors = [host.to_handles(x) if x.dtype.hasobject else x for x in tensors]
+            destinations = self._destinations({} if out is None else out)
+            context.infer_shapes([x.shape for x in tensors])
+            taken = [*tensors, *destinations.values()]
+            if workspace is not None:
+                stack.callback(context.state.__setitem__, Run.WORKSPACE, 0)
+                held = self._workspace(workspace, context.state[Run.WORKSPACE_BYTES], taken)
+                context.state[Run.WORKSPACE] = native.address_of(held)
+            results = _blank_results(context, tensors, self._in_place(context, destinations, taken))
+            if profiler := tracing.profiler:
+                stack.enter_context(profiler.watching(context))
+            context.run(tensors, results)
+            for n, spec in enumerate(self.outputs):
+                if spec.dtype.hasobject:
+                    results[n] = _unboxed(host.from_handles(results[n]))
+        copies = {n: x for n, x in destinations.items() if x is not results[n]}
+        for n, destination in copies.items():
+            self._check_fit(n, destination, results[n].shape)
+        for n, destination in copies.items():
+            buffer.assign(destination, results[n])
+        return {**dict(zip(self._output_names, results, strict=True)), **(out or {})}
+
+    def _destinations(self, out: Mapping[str, Any]) -> dict[int, Tensor]:
+        if not isinstance(out, Mapping):
+            raise InputError(f"`out` must map output names to arrays, not be {type(out).__name__}")
+        found = {}
+        for name, value in out.items():
+            if name not in self._output_names:
+                raise InputError(f"there is no output {name!r}. They are: {self._output_names}")
+            n = self._output_names.index(name)
+            if self.outputs[n].dtype.hasobject and not self.outputs[n].shape:
+                raise InputError(f"output {name!r} is an object, so `out` cannot hold it")
+            found[n] = buffer.as_destination(value, f"out[{name!r}]")
+        return found
+
+    def _check_fit(self, n: int, destination: Tensor, shape: Sequence[int]) -> None:
+        spec = self.outputs[n]
+        if (destination.dtype, destination.shape) != (spec.dtype, shape):
+            raise InputError(
+                f"out[{spec.name!r}] is {destination.dtype.name}{list(destination.shape)}, "
+                f"but must be {spec.dtype.name}{list(shape)}"
+            )
+
+    def _in_place(
+        self, context: Context, destinations: Mapping[int, Tensor], taken: Sequence[Tensor]
+    ) -> dict[int, Tensor]:
+        """The destinations that kernels can write directly. The others get a copy afterwards."""
+        direct = {}
+        for n, tensor in destinations.items():
+            if (shape := context.output_shapes[n]) is not None:
+                self._check_fit(n, tensor, shape)
+                is_near = not isinstance(tensor, Buffer) or tensor.device == self.device
+                is_plain = buffer.extent(tensor).flags.c_contiguous and not tensor.dtype.hasobject
+                if is_near and is_plain and _overlaps(tensor, taken) <= 1:  # One is itself.
+                    direct[n] = tensor
+        return direct
+
+    def _workspace(self, given: Any, size: int, taken: Sequence[Tensor]) -> np.ndarray:
+        tensor = buffer.as_destination(given, "the workspace")
+        held = buffer.extent(tensor)
+        is_near = (
+            tensor.device == self.device
+            if isinstance(tensor, Buffer)
+            else self.device.kind == "cpu"
+        )
+        if not is_near or not held.flags.c_contiguous or held.dtype.hasobject:
+            raise InputError(f"the workspace must be contiguous memory on {self.device.name}")
+        if held.nbytes < size:
+            raise OutOfMemoryError(f"the workspace has {held.nbytes} bytes, but needs {size}")
+        if _overlaps(tensor, taken):
+            raise InputError("the workspace overlaps an input or an output")
+        return held
+
+    def measure(self, shapes: Shapes) -> tuple[list[tuple[int, ...] | None], int]:
+        """The outputs' shapes and the workspace's size, for inputs of these shapes."""
+        with self.context() as context:
+            return context.infer_shapes(shapes), context.state[Run.WORKSPACE_BYTES]
+
+    def footprint(self, tensors: Sequence[Tensor]) -> int:
+        """The bytes of a run's inputs, outputs and workspace, as far as shapes decide them."""
+        shapes, workspace = self.measure([x.shape for x in tensors])
+        pairs = zip(shapes, self.outputs, strict=True)
+        outputs = sum(math.prod(x) * spec.dtype.itemsize for x, spec in pairs if x is not None)
+        return sum(x.nbytes for x in tensors) + outputs + workspace
+
+
+def _blank_results(
+    context: Context, tensors: list[Any], given: Mapping[int, Tensor] | None = None
+) -> list[Any]:
+    shapes = context.infer_shapes([x.shape for x in tensors])
+    results: list[Any] = []
+    try:
+        for n, shape in enumerate(shapes):
+            if given and n in given:
+                results.append(given[n])
+            else:
+                results.append(None if shape is None else np.empty(shape, context.output_types[n]))
+    except (MemoryError, ValueError) as error:
+        raise OutOfMemoryError(f"could not get memory for outputs of shapes {shapes}") from error
+    return results
+
+
+def _overlaps(tensor: Tensor, others: Sequence[Tensor]) -> int:
+    return sum(np.may_share_memory(buffer.extent(tensor), buffer.extent(x)) for x in others)
+
+
+def _unboxed(array: np.ndarray) -> Any:
+    """A sequence or an optional is itself, and strings stay an array."""
+    return array if array.shape or isinstance(array[()], str) else array[()]

@@ -1,0 +1,158 @@
+"""Which axis of each tensor holds a batch's rows, and how requests become one batch and back."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from firesteel.errors import OptionError, ShapeError
+from firesteel.format.manifest import Batching, Manifest, TensorSpec
+from firesteel.runtime import buffer, inputs
+from firesteel.runtime.engine import Engine, Outputs
+
+Axes: TypeAlias = Mapping[str, int | None]
+Part: TypeAlias = tuple[Sequence[np.ndarray], int, int]
+"""A request's inputs, and the start and the end of some of its rows."""
+
+
+class Layout:
+    def __init__(
+        self, manifest: Manifest, input_axes: Axes, output_axes: Axes, independent: bool | None
+    ) -> None:
+        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        declared = _declared(self.inputs, input_axes, "input")
+        declared |= {
+            len(self.inputs) + n: axis
+            for n, axis in _declared(self.outputs, output_axes, "output").items()
+        }
+        specs = self.inputs + self.outputs
+        axes = [declared.get(n, 0 if spec.shape else None) for n, spec in enumerate(specs)]
+        # Unless the caller names an axis, rows run along the first axis of the first input left.
+        if all(axis is None for axis in declared.values()):
+            declared |= dict(itertools.islice(((n, 0) for n, a in enumerate(axes) if a == 0), 1))
+        proved = [
+            batching
+            for batching in manifest.batchings
+            if all((batching.inputs + batching.outputs)[n] == a for n, a in declared.items())
+        ]
+        usual = Batching(tuple(axes[: len(self.inputs)]), tuple(axes[len(self.inputs) :]))
+        self.axes = next(iter(proved), usual)
+        pairs = zip(self.inputs, self.axes.inputs, strict=True)
+        bounds = [spec.bounds[axis] for spec, axis in pairs if axis is not None]
+        if not bounds:
+            raise OptionError("a batcher needs an input that has a batch axis")
+        self.least = max(low for low, _ in bounds)
+        self.most = min(math.inf if high is None else high for _, high in bounds)
+        if self.most < max(self.least, 1):
+            raise OptionError(
+                "the inputs differ in size along their batch axes. Give each its own in "
+                "`input_axes`, or None if it has no rows"
+            )
+        # With one row in a run, there is nothing for it to mix with.
+        self.is_independent = (
+            (bool(proved) or self.most == 1) if independent is None else independent
+        )
+
+    def is_divisible(self, rows: int) -> bool:
+        """Whether a request with this many rows may be cut up and mixed with others."""
+        return self.is_independent and rows > 0
+
+    def accept(self, given: Any) -> tuple[list[np.ndarray], int, Hashable]:
+        """A request's arrays, its rows, and a key that is equal for those that can share a run."""
+        arrays, counts, key = [], {}, list[Hashable]()
+        values = inputs.in_order(given, self.inputs)
+        for value, spec, axis in zip(values, self.inputs, self.axes.inputs, strict=True):
+            if spec.shape or not spec.dtype.hasobject:
+                value = buffer.as_tensor(value, f"input {spec.name!r}")
+            arrays.append(x := inputs.as_array(value, spec))
+            if axis is None:
+                key += [x.shape, x.tobytes()]
+            else:
+                counts[spec.name] = x.shape[axis]
+                key.append(x.shape[:axis] + x.shape[axis + 1 :])
+        rows, *others = set(counts.values())
+        if others:
+            raise ShapeError(f"the inputs have different numbers of rows: {counts}")
+        if not self.is_independent and not self.least <= rows <= self.most:
+            raise ShapeError(
+                f"the request has {rows} rows, and the engine takes from {self.least} to "
+                f"{self.most}. The model may mix its rows, so to split or pad could change the "
+                "answer. If it cannot, pass independent=True"
+            )
+        return arrays, rows, tuple(key) if self.is_divisible(rows) else object()
+
+    def run(self, engine: Engine, parts: Sequence[Part]) -> list[list[Any]]:
+        """Each part's outputs, from one run."""
+        edges = list(itertools.accumulate((stop - start for _, start, stop in parts), initial=0))
+        size = max(edges[-1], self.least)
+        batch = []
+        for n, (spec, axis) in enumerate(zip(self.inputs, self.axes.inputs, strict=True)):
+            if axis is None:
+                x = parts[0][0][n]
+                batch.append(x[()] if spec.dtype.hasobject and not spec.shape else x)
+            else:
+                batch.append(_stacked([_cut(x[n], axis, *rows) for x, *rows in parts], axis, size))
+        outputs = list(engine.run(batch).values())
+        if not self.is_independent:
+            return [outputs]
+        for spec, axis, x in zip(self.outputs, self.axes.outputs, outputs, strict=True):
+            if axis is not None and x.shape[axis] != size:
+                raise ShapeError(
+                    f"output {spec.name!r} has {x.shape[axis]} along axis {axis}, for {size} rows. "
+                    "Give its batch axis in `output_axes`"
+                )
+        if len(parts) == 1 and size == edges[-1]:
+            return [outputs]
+        return [
+            [_own(x, axis, *rows) for x, axis in zip(outputs, self.axes.outputs, strict=True)]
+            for rows in itertools.pairwise(edges)
+        ]
+
+    def joined(self, results: Sequence[Sequence[Any]]) -> Outputs:
+        """A request's outputs, from those of its parts."""
+        outputs = {}
+        columns = zip(*results, strict=True)
+        for spec, axis, parts in zip(self.outputs, self.axes.outputs, columns, strict=True):
+            if axis is None or len(parts) == 1:
+                outputs[spec.name] = parts[0]
+            elif len({x.shape[:axis] + x.shape[axis + 1 :] for x in parts}) == 1:
+                outputs[spec.name] = np.concatenate(parts, axis)
+            else:
+                raise ShapeError(f"output {spec.name!r} has another shape in each batch")
+        return outputs
+
+
+def _declared(specs: Sequence[TensorSpec], axes: Axes, role: str) -> dict[int, int | None]:
+    numbers, found = {spec.name: n for n, spec in enumerate(specs)}, {}
+    for name, axis in axes.items():
+        if name not in numbers:
+            raise OptionError(f"`{role}_axes` names {name!r}, but the {role}s are {list(numbers)}")
+        rank = len(specs[numbers[name]].shape)
+        if axis is not None and not (isinstance(axis, int) and -rank <= axis < rank):
+            raise OptionError(f"{role} {name!r} has rank {rank}, so it has no axis {axis!r}")
+        found[numbers[name]] = None if axis is None else axis % rank
+    return found
+
+
+def _cut(array: np.ndarray, axis: int, start: int, stop: int) -> np.ndarray:
+    return array[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def _own(output: Any, axis: int | None, start: int, stop: int) -> Any:
+    """A copy, so that no request can change another's answer or keep its memory alive."""
+    if axis is not None:
+        return _cut(output, axis, start, stop).copy()
+    return output.copy() if isinstance(output, np.ndarray | list) else output
+
+
+def _stacked(arrays: list[np.ndarray], axis: int, size: int) -> np.ndarray:
+    """Padding repeats a real row, as the model might refuse a zero as an index or a divisor."""
+    first = arrays[0]
+    if (missing := size - sum(x.shape[axis] for x in arrays)) and not first.shape[axis]:
+        return np.zeros((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.dtype)
+    padding = [_cut(first, axis, 0, 1).repeat(missing, axis)] if missing else []
+    return np.concatenate(arrays + padding, axis) if padding or len(arrays) > 1 else first

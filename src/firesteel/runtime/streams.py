@@ -1,0 +1,253 @@
+"""Streams, futures and events, for any device.
+
+A stream is a queue, not a thread. A few shared threads take turns at the streams that have work.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import concurrent.futures
+import itertools
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from firesteel.errors import OptionError
+from firesteel.format.abi import Run
+from firesteel.runtime import cores, tracing
+
+_T = TypeVar("_T")
+# Beyond one for each core, for work that waits on a GPU or in a Python operator.
+_SPARE_THREADS = 4
+
+
+class Future(concurrent.futures.Future[_T]):
+    """A standard future that can also be awaited, and cancelled while it runs."""
+
+    _is_running = False
+    _run_state: Any = None
+
+    def running(self) -> bool:
+        return self._is_running and not self.done()
+
+    def cancel(self) -> bool:
+        """Drop the work if it is waiting, or stop it soon. False if it has already finished."""
+        with self._condition:
+            if self._run_state is not None:
+                self._run_state[Run.CANCEL] = 1
+        return super().cancel()
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
+
+    def watch(self, state: Any) -> None:
+        """Let `cancel` reach the run that has this native state, or, with None, no longer."""
+        with self._condition:
+            if self._run_state is not None:
+                self._run_state[Run.CANCEL] = 0
+            if state is not None:
+                state[Run.CANCEL] = self.cancelled()
+            self._run_state = state
+
+    def perform(self, work: Callable[[], _T]) -> None:
+        """Do the work, unless it is cancelled, and settle with its result or its exception."""
+        # To the base class it stays pending until here, which is what lets `cancel` succeed.
+        self._is_running = True
+        try:
+            result: Any = None if self.cancelled() else work()
+        except BaseException as error:
+            if self.set_running_or_notify_cancel():
+                self.set_exception(error)
+        else:
+            if self.set_running_or_notify_cancel():
+                self.set_result(result)
+
+
+class Stream:
+    """Work on one stream runs in order, and streams run side by side."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = f"stream {next(self._numbers)}" if name is None else name
+        # The first job stays until it is over, so a stream with jobs is the dispatcher's.
+        self._jobs: collections.deque[_Job] = collections.deque()
+        self._thread = 0
+
+    def __repr__(self) -> str:
+        return f"<Stream {self.name!r}>"
+
+    def enqueue(
+        self,
+        future: Future[_T],
+        name: str,
+        work: Callable[[], _T],
+        after: Future[Any] | None = None,
+    ) -> Future[_T]:
+        """Have `future` perform some work in its turn, and not before `after` is done."""
+        _dispatcher.add(self, (future, name, work, after))
+        return future
+
+    def record(self) -> Event:
+        """An event that happens once the work now on this stream is over."""
+        return Event().record(self)
+
+    def wait(self, event: Event) -> None:
+        """Hold back this stream's later work until `event` happens. The caller goes on."""
+        self.enqueue(Future(), "", lambda: None, _checked(event, Event)._recorded())
+
+    def done(self) -> bool:
+        """Whether all its work is over. A run that was cancelled may still be stopping."""
+        jobs = self._jobs.copy()
+        return not jobs or (jobs[-1][0].done() and not jobs[-1][0].cancelled())
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the work now on this stream. Its errors stay in its futures."""
+        if self._thread == threading.get_ident():
+            raise OptionError("a stream's own callback cannot wait for that stream")
+        self.record().synchronize(timeout)
+
+
+class Event:
+    """A point in a stream's work. It orders streams, and tells when that point was reached."""
+
+    def __init__(self) -> None:
+        self._future: Future[float] | None = None
+
+    def record(self, stream: Stream) -> Event:
+        """Mark the end of the work now on `stream`. Earlier waits keep to the earlier mark."""
+        self._future = _checked(stream, Stream).enqueue(Future(), "", time.perf_counter)
+        return self
+
+    def _recorded(self) -> Future[float]:
+        if self._future is None:
+            raise OptionError("this event has not been recorded on a stream")
+        return self._future
+
+    def done(self) -> bool:
+        return self._recorded().done()
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        self._recorded().result(timeout)
+
+    def seconds_since(self, start: Event) -> float:
+        """The time from another event to this one. It waits for both."""
+        return self._recorded().result() - _checked(start, Event)._recorded().result()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        # Shielded, or a task that gave up would release the streams that wait for this event.
+        yield from asyncio.shield(asyncio.wrap_future(self._recorded())).__await__()
+
+
+def _checked(given: Any, kind: type[_T]) -> _T:
+    if not isinstance(given, kind):
+        raise OptionError(f"expected fs.{kind.__name__}, not {given!r}")
+    return given
+
+
+def stream_or_own(stream: Stream | None) -> Stream:
+    return Stream("no stream") if stream is None else _checked(stream, Stream)
+
+
+def perform(stream: Stream | None, name: str, work: Callable[[], _T]) -> Future[_T]:
+    """Do some work in its turn on a stream, or with no stream at once."""
+    future: Future[_T] = Future()
+    if stream is not None:
+        return _checked(stream, Stream).enqueue(future, name, work)
+    with tracing.span(name):
+        future.set_result(work())
+    return future
+
+
+_Job = tuple[Future[Any], str, Callable[[], Any], Future[Any] | None]
+
+
+class _Dispatcher:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.all_done = threading.Condition(self.lock)
+        self.ready: queue.SimpleQueue[Stream] = queue.SimpleQueue()
+        self.active: set[Stream] = set()
+        self.threads = 0
+        self.limit = len(cores.available()) + _SPARE_THREADS
+
+    def add(self, stream: Stream, job: _Job) -> None:
+        with self.lock:
+            if self.threads < self.limit and self.threads < len(self.active) + (not stream._jobs):
+                own = (cores.available(),)
+                threading.Thread(None, self._serve, "firesteel streams", own, daemon=True).start()
+                self.threads += 1
+            stream._jobs.append(job)
+            if len(stream._jobs) == 1:
+                self.active.add(stream)
+                self.ready.put(stream)
+
+    def _serve(self, own_cores: frozenset[int]) -> None:
+        os.sched_setaffinity(0, own_cores)  # Its maker may have been bound to a few of them.
+        while True:
+            self._advance(self.ready.get())
+
+    def _advance(self, stream: Stream) -> None:
+        future, name, work, after = stream._jobs[0]
+        if after is not None and not after.done():
+            after.add_done_callback(lambda _: self.ready.put(stream))
+            return
+        stream._thread = threading.get_ident()
+        try:
+            if tracing.profiler is None or not name:
+                future.perform(work)
+            else:
+                future.perform(tracing.on_stream(stream.name, name, work))
+        except BaseException as error:  # A callback's `sys.exit`, say, must not end this thread.
+            threading.excepthook(threading.ExceptHookArgs((type(error), error, None, None)))
+        with self.lock:
+            stream._thread = 0
+            stream._jobs.popleft()
+            if stream._jobs:
+                self.ready.put(stream)
+            else:
+                self.active.remove(stream)
+                if not self.active:
+                    self.all_done.notify_all()
+
+
+_dispatcher = _Dispatcher()
+
+
+@atexit.register
+def _finish() -> None:
+    """Queued work is finished before the interpreter exits."""
+    with _dispatcher.lock:
+        _dispatcher.all_done.wait_for(lambda: not _dispatcher.active)
+
+
+def abandon(future: Future[Any]) -> None:
+    """In a forked child, cancel one of the parent's futures without running its callbacks."""
+    is_pending = future._state != "FINISHED"
+    future._condition = threading.Condition()  # Another thread may have held it at the fork.
+    if is_pending:
+        concurrent.futures.Future.__init__(future)
+        future._run_state = None
+        future.cancel()
+        future.set_running_or_notify_cancel()
+
+
+def _after_fork() -> None:
+    global _dispatcher
+    for stream in _dispatcher.active:
+        for future, *_ in stream._jobs:
+            abandon(future)
+        stream._jobs.clear()
+        stream._thread = 0
+    _dispatcher = _Dispatcher()
+
+
+os.register_at_fork(after_in_child=_after_fork)
