@@ -49,7 +49,8 @@ def batchings(graph: Graph, refittable: bool) -> tuple[Batching, ...]:
     sizes = dict.fromkeys(n for x in graph.inputs for n in x.shape if n not in (0, 1))
     guesses: list[Sequence[Dim]] = [[n] for n in sizes]
     # Exporters often leave each input's batch size unnamed, which makes them unrelated symbols.
-    leading = {x.shape[0]: None for x in graph.inputs if x.rank and isinstance(x.shape[0], Symbol)}
+    free = ([n for n in x.shape if isinstance(n, Symbol)] for x in graph.inputs)
+    leading = dict.fromkeys(each[0] for each in free if each)
     guesses[:0] = [list(leading)] if len(leading) > 1 else []
     found = {}
     for guess in guesses:
@@ -151,7 +152,7 @@ class _Proof:
             return [(x, rows) for x in self.carried[value]]
         if value.node is not None:
             return list(self._of_node(value.node, value, rows, position))
-        if value.data is not None and rows is not None:
+        if value.data is not None and value.data.size and rows is not None:
             _require(not (self.refittable and value.recipe))
             sizes = concrete((self.count, rows.inner), {})
             along = np.moveaxis(value.data, rows.axis, -1).reshape(-1, *sizes)
@@ -165,8 +166,8 @@ class _Proof:
         match node.primitive:
             case View() as view:
                 yield inputs[0], self._rows_read(view.at(position))
-            case Iota():
-                self._steady(_formula(value, position) or 0)
+            case Iota() as iota:
+                self._steady(_element(iota, position))
             case Map() | Check():
                 yield from ((x, rows) for x in inputs)
             case If(condition, then, otherwise):
@@ -216,12 +217,16 @@ def _along(node: Node, rows: _Rows) -> Sequence[_Rows | None]:
     raise _Mixes
 
 
+def _element(iota: Iota, position: Shape) -> Dim:
+    at = dict(zip(symbolic.axes(iota.shape), position, strict=True))
+    return symbolic.substitute(iota.expression, at)
+
+
 def _formula(value: Value, position: Shape) -> Dim | None:
     """An element as an expression of its position, if it is one."""
     match value.primitive:
-        case Iota(shape, expression):
-            at = dict(zip(symbolic.axes(shape), position, strict=True))
-            return symbolic.substitute(expression, at)
+        case Iota() as iota:
+            return _element(iota, position)
         case View() as view:
             return _formula(value.operands[0], view.at(position))
     return None
