@@ -6,9 +6,7 @@ import firesteel as fs
 from firesteel import backend
 from tests.onnx_models import assert_close, parse, random
 
-MODEL = parse(
-    "g (float[n] a, float[n] b) => (float[n] sum, float[n] gap) { sum = Add (a, b) gap = Sub (a, b) }"
-)
+MODEL = parse("g (float[n] a, float[n] b) => (sum, gap) { sum = Add (a, b) gap = Sub (a, b) }")
 A, B = random(3), random(3, seed=1)
 
 

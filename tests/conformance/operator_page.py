@@ -25,15 +25,22 @@ build cannot resolve. Those run as host operators in Python.
 
 ## Limits
 
-| Subject | Limit |
-|---|---|
-| Nesting | Subgraphs and calls of functions nest at most {nesting} deep, and expand to at most {nodes:,} nodes |
-| Ranks | Where a rank depends on a run-time condition (`If`, `Squeeze` without axes), the rest of the graph is imported once per case, for at most {cases} such splits. A case that cannot be typed fails only the runs that reach it. An output has one rank: where cases disagree, the one that the model declares |
-| `Loop`, `Scan` | A carried value may change its sizes, but not its rank. Opset 8's `sequence_lens` is refused |
-| `Reshape` | A new size that is computed from the input's own shape is taken as it is. If it is 0 in some run, and reading that as "copy the size" would give another valid shape, the run fails. If only an empty input can make it negative, as with `2 * n - 1`, that input's size gets a lower bound of 1 |
-| Convolutions, pools | The kernel's size must be known at build time |
-| Lists of sizes or axes | Their values may come from data, but their length must be known at build time |
-| Types | No complex numbers |
+- **Nesting.** Subgraphs and calls of functions nest at most {nesting} deep, and expand to at most
+  {nodes:,} nodes.
+- **Ranks.** Where a rank depends on a run-time condition (`If`, `Squeeze` without axes), the rest
+  of the graph is imported once per case, for at most {cases} such splits. A case that cannot be
+  typed fails only the runs that reach it. An output has one rank: where cases disagree, the one
+  that the model declares.
+- **`Loop` and `Scan`.** A carried value may change its sizes, but not its rank. Opset 8's
+  `sequence_lens` is refused.
+- **`Reshape`.** A new size that is computed from the input's own shape is taken as it is. If it is
+  0 in some run, and reading that as "copy the size" would give another valid shape, the run fails.
+  If only an empty input can make it negative, as with `2 * n - 1`, that input's size gets a lower
+  bound of 1.
+- **Convolutions and pools.** The kernel's size must be known at build time.
+- **Lists of sizes or axes.** Their values may come from data, but their length must be known at
+  build time.
+- **Types.** There are no complex numbers.
 """
 
 CHECKS = {

@@ -70,7 +70,7 @@ def fold(
     if len(arrays) == len(inputs) and not primitive.symbols:
         stored = sum((x.operands[0] if x.operands else x).size for x in inputs)
         growth = symbolic.hint(sum(counts) - 8 * stored)
-        if growth > MAX_GROWTH and not isinstance(primitive, View):
+        if growth > MAX_GROWTH and not _is_strided(primitive, inputs):
             return None
         with np.errstate(all="ignore"):
             return [np.asarray(result) for result in primitive.evaluate({}, *arrays)]
@@ -81,6 +81,14 @@ def fold(
         return None
     table = Table(result.shape, tuple(result.flat), outputs[0].dtype)
     return table if table.symbols else table.evaluate({})
+
+
+def _is_strided(primitive: Primitive, inputs: Sequence[Value]) -> bool:
+    """Whether NumPy can hold the result without a copy."""
+    if not isinstance(primitive, View):
+        return False
+    offset = symbolic.flatten(primitive.index, inputs[0].shape)
+    return symbolic.affine(offset, symbolic.axes(primitive.shape)) is not None
 
 
 def stays_node(primitive: Primitive, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
@@ -107,7 +115,7 @@ def entries(value: Value) -> np.ndarray | None:
 
 
 def _objects(items: Sequence[Dim | None], shape: Sequence[Dim]) -> np.ndarray:
-    return np.fromiter(items, object, len(items)).reshape(shape)  # type: ignore[arg-type]
+    return np.fromiter(items, object, len(items)).reshape(shape)
 
 
 def _on_expressions(
@@ -118,7 +126,7 @@ def _on_expressions(
     known = [array for x in inputs if (array := entries(x)) is not None]
     if len(known) < len(inputs):
         return None
-    positions = list(np.ndindex(*result.shape))  # type: ignore[arg-type]
+    positions = list(np.ndindex(concrete(result.shape, {})))
     match primitive:
         case Map(function, dtype):
             rule = (_ON_CONDITIONS if dtype == dtypes.BOOL else _ON_SIZES).get(function)

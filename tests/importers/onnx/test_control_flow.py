@@ -133,7 +133,8 @@ def test_nesting_is_limited():
 
 def test_weights_that_a_loop_only_carries_are_hoisted():
     text = """g (float[n, 3] x, int64 trips) => (y, history) {
-        y, same, history = Loop (trips, yes, x, w) <body = b (int64 i, bool c, h, m) => (c2, h2, m2, row) {
+        y, same, history = Loop (trips, yes, x, w)
+        <body = b (int64 i, bool c, h, m) => (c2, h2, m2, row) {
             c2 = Identity (c) m2 = Identity (m) p = MatMul (h, m) h2 = Tanh (p) row = Neg (h2)
         }>
     }"""
@@ -158,7 +159,8 @@ def test_a_value_that_stays_the_same_only_in_the_first_trip_is_carried():
 def test_while_loop_with_swapped_values():
     model = parse(
         """g (int64 limit) => (a, b, seen) {
-        a, b, seen = Loop ("", go, start, start) <body = l (int64 i, bool c, p, q) => (c2, p2, q2, row) {
+        a, b, seen = Loop ("", go, start, start)
+        <body = l (int64 i, bool c, p, q) => (c2, p2, q2, row) {
             p2 = Identity (q) q2 = Add (p, q) c2 = Less (q2, limit) row = Mul (i, q2)
         }>
     }""",
@@ -210,7 +212,9 @@ def test_scan_along_other_axes_and_backward():
         last, a, b = Scan (s, x, z) <
             num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],
             scan_output_axes = [1, 0], scan_output_directions = [0, 1],
-            body = l (h, p, q) => (h2, r1, r2) { m = Mul (h, p) h2 = Add (m, q) r1 = Neg (h2) r2 = Abs (m) }
+            body = l (h, p, q) => (h2, r1, r2) {
+                m = Mul (h, p) h2 = Add (m, q) r1 = Neg (h2) r2 = Abs (m)
+            }
         >
     }""")
     inputs = {"s": X[:, 0], "x": X, "z": random(3, 4)}

@@ -36,6 +36,7 @@ def test_all_unsupported_operators_are_listed_at_once():
         ("y = Cast (x)", fs.ModelError, "'to'"),
         ("y = Cast <to = 99> (x)", fs.ModelError, "99 is not an element type"),
         ('y = Softmax <axis = "last"> (x)', fs.ModelError, "Softmax"),
+        ("y = Cast <to = 14> (x)", fs.UnsupportedError, "complex64"),
         ("y = Gather (x, x)", fs.ModelError, "'indices' cannot be float32"),
         ("i = Shape (x) y = Add (x, i)", fs.ModelError, "one type"),
         ("y = Relu (ghost)", fs.ModelError, "nothing defines 'ghost'"),

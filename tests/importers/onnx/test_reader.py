@@ -75,7 +75,8 @@ def test_truncated_file():
 
 def test_damaged_bytes_give_an_error_or_a_graph():
     data = parse(
-        """g (float[n, 2, 4, 4] x) => (y) <float[2, 2, 1, 1] w = {1, 2, 3, 4}, int64[2] s = {0, -1}> {
+        """g (float[n, 2, 4, 4] x) => (y)
+        <float[2, 2, 1, 1] w = {1, 2, 3, 4}, int64[2] s = {0, -1}> {
         c = Conv <strides = [2, 2], auto_pad = "VALID"> (x, w) r = Reshape (c, s) y = Softmax (r)
     }"""
     ).SerializeToString()

@@ -148,3 +148,8 @@ def test_reshape_by_attribute():
     assert_close(
         evaluate(*one_node("Reshape", {"x": X}, shape=[0, -1], opset=4)), [X.reshape(2, 12)]
     )
+
+
+def test_a_huge_constant_is_left_to_the_run():
+    model, _ = one_node("Tile", {"x": X, "repeats": [1000] * 3}, constant=["x", "repeats"])
+    assert read(model).graph.outputs[0].data is None

@@ -253,6 +253,9 @@ class Converter:
         try:
             signature.bind(*inputs, **arguments)
             results = convert(*inputs, **arguments)
+        except MemoryError as error:
+            message = "its constant result does not fit in memory"
+            raise builder.failure(errors.OutOfMemoryError, message).exception() from error
         except _BAD_OPERANDS as error:
             _stop_at_certain_failure(nodes[first:])
             message = f"it cannot take the inputs {inputs} with its attributes ({error})"

@@ -13,12 +13,15 @@ from firesteel.errors import ModelError
 from firesteel.graph import Value, builder
 from firesteel.graph.core import VALUE
 from firesteel.importers.onnx import strings
+from firesteel.importers.onnx.registry import supported
 from firesteel.symbolic import MAX_SIZE, Dim
 
 
 def literal(data: np.ndarray, name: str = "") -> Value:
     """A tensor whose contents are in the model."""
-    return strings.constant(data) if data.dtype == dtypes.OBJECT else ops.constant(data, name=name)
+    if supported(data.dtype) == dtypes.OBJECT:
+        return strings.constant(data)
+    return ops.constant(data, name=name)
 
 
 def invalid(message: str) -> Exception:

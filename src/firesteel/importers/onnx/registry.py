@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from firesteel import dtypes
-from firesteel.errors import ModelError
+from firesteel.errors import ModelError, UnsupportedError
 from firesteel.graph import builder
 
 Convert = Callable[..., Any]
@@ -47,6 +47,12 @@ def find(domain: str, name: str, opset: int) -> Convert | None:
 def element_type(code: int) -> dtypes.DType:
     """The type for a number of `TensorProto.DataType`. Strings are objects."""
     try:
-        return ir.DataType(code).numpy()
+        return supported(ir.DataType(code).numpy())
     except (TypeError, ValueError):
         raise builder.failure(ModelError, f"{code!r} is not an element type").exception() from None
+
+
+def supported(dtype: dtypes.DType) -> dtypes.DType:
+    if dtype.kind == "c":
+        raise builder.failure(UnsupportedError, f"{dtype} tensors are not supported").exception()
+    return dtype
