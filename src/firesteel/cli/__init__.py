@@ -5,14 +5,21 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from firesteel.cli.failures import reported
+from firesteel.cli.failures import interruptible, reported
 
 COMMANDS = (
     "build",
     "run",
+    "bench",
+    "profile",
+    "inspect",
+    "compare",
+    "export",
+    "devices",
 )
 
 
+@interruptible()
 @reported()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's, and exit with its status."""
@@ -25,6 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # A command does not pay for the imports of the others.
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
         command = import_module(f"{__name__}.{name}").command
-        # Typer would otherwise end on Ctrl-C or a closed pipe without a word.
+        # Typer would otherwise end on a closed pipe without a word.
         app.command(name)(reported()(command))
     app(arguments, prog_name="firesteel")

@@ -34,7 +34,7 @@ def command(
     engine.save(output)
     if not quiet:
         targets = ", ".join(program.target for program in engine.image.manifest.programs)
-        size, seconds = terminal.byte_text(len(engine.image.data)), time.perf_counter() - start
+        size, seconds = terminal.byte_text(engine.image.nbytes), time.perf_counter() - start
         terminal.show(f"Built {output} for {targets}: {size} in {seconds:.1f} s")
         description.show_tensors(engine.inputs, engine.outputs)
         description.show_host_layers(description.host_layers(engine.image))

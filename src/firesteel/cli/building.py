@@ -65,6 +65,14 @@ class Recipe:
             "host (the default), x86-64-v2, x86-64-v3, x86-64-v4, aarch64, cuda or cuda:sm_90.",
         ),
     ] = None
+    is_refittable: Annotated[
+        bool,
+        typer.Option(
+            "--refittable",
+            help="Let the engine take new weights without the compiler.",
+            rich_help_panel=_COMPILING,
+        ),
+    ] = False
     skipped_passes: Annotated[
         _Texts, _repeated("--skip-pass", "PASS", _COMPILING, "Leave out an optimization.")
     ] = None
@@ -118,6 +126,7 @@ class Recipe:
         allowed = _listed(self.allowed_host_operators) or not self.refuses_host_operators
         return {
             "target": _listed(self.targets) or ["host"],
+            "refittable": self.is_refittable,
             "options": {"skip_passes": _listed(self.skipped_passes), "host_operators": allowed},
         }
 

@@ -1,6 +1,5 @@
-"""What there is to say about an engine or a model, as plain data and as text."""
+"""What there is to say about an engine or a model, as text."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -51,5 +50,10 @@ def show_host_layers(layers: Sequence[str]) -> None:
     terminal.show_section(title, [(layer,) for layer in layers])
 
 
-def tally(words: Iterable[str]) -> str:
-    return ", ".join(f"{count} {word}" for word, count in Counter(words).most_common())
+def layer_names(layers: Iterable[Sequence[str]]) -> str:
+    """For a launch's pairs of a name and an operator."""
+    return ", ".join(name or operator for name, operator in layers)
+
+
+def brief(text: str, length: int = 60) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."

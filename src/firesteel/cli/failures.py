@@ -13,6 +13,7 @@ from firesteel.errors import Error
 FAILED = 1
 # 2 is Typer's, for a command line that it cannot parse.
 OUTPUTS_DIFFER = 3
+INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 # The library's messages speak of its keywords.
 _OPTIONS = {
@@ -31,6 +32,17 @@ def stop(message: str, status: int = FAILED) -> NoReturn:
 
 
 @contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit) as ending:
+        # Typer turns Ctrl-C into this status, without a word.
+        if getattr(ending, "code", INTERRUPTED) != INTERRUPTED:
+            raise
+        stop("interrupted", INTERRUPTED)
+
+
+@contextlib.contextmanager
 def reported() -> Iterator[None]:
     """Anything that is not caught here is a bug, and keeps its traceback."""
     try:
@@ -45,11 +57,9 @@ def reported() -> Iterator[None]:
         stop(f"{type(error).__name__}: {message}")
     except MemoryError as error:
         stop(f"OutOfMemoryError: {str(error) or 'there is not enough memory'}")
-    except KeyboardInterrupt:
-        stop("interrupted", 128 + signal.SIGINT)
     except OSError as error:
         # Python flushes once more as it exits, which must not fail again.
         sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
         if isinstance(error, BrokenPipeError):
-            stop("the pipe was closed before all was written", 128 + signal.SIGPIPE)
+            stop("the pipe was closed before all was written", PIPE_CLOSED)
         stop(f"FileError: {error}")

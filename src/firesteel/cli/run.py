@@ -26,13 +26,14 @@ def command(
             "Without it, a summary is printed.",
         ),
     ] = None,
+    device: options.Device = None,
     threads: options.Threads = None,
 ) -> None:
     """Run an engine once."""
     assignments = list(map(values.assignment, inputs or ()))
     if output:
         check_destination(output, [path, *values.paths(assignments)])
-    engine = fs.load(path, threads=threads)
+    engine = fs.load(path, device=device, threads=threads)
     outputs = engine.run(values.given_inputs(assignments, engine.inputs))
     if output:
         tensor_files.write(output, outputs)

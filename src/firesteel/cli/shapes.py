@@ -24,8 +24,8 @@ def pairs(texts: Iterable[str] | None, option: str, form: str) -> dict[str, str]
     return found
 
 
-def shapes(texts: Iterable[str] | None) -> dict[str, list[Any]]:
-    given = pairs(texts, "--shape", "NAME=SIZES, such as x=1,3,224,224")
+def shapes(texts: Iterable[str] | None, option: str = "--shape") -> dict[str, list[Any]]:
+    given = pairs(texts, option, "NAME=SIZES, such as x=1,3,224,224")
     return {name: _shape(text) for name, text in given.items()}
 
 

@@ -101,7 +101,7 @@ def given_inputs(assignments: Iterable[Assignment], specs: Sequence[TensorSpec])
         elif each.path is None or each.key is not None:
             unnamed.append((each.array(), each.path is None))
         elif list(arrays := tensor_files.read(each.path)) in ([""], ["arr_0"]):
-            unnamed.append((*arrays.values(), False))
+            unnamed += [(x, False) for x in arrays.values()]
         else:
             named += [(name, x, False) for name, x in _with_sequences(arrays, specs).items()]
     left = [name for name in by_name if all(name != taken for taken, _, _ in named)]
