@@ -96,7 +96,7 @@ def _compile(
         sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
     progress("packing weights", 0, 1)
     facts = network.metadata, tuple(programs), batchings(network.graph, refittable)
-    manifest = Manifest(firesteel.__version__, *_specs(network), *facts)
+    manifest = Manifest(firesteel.__version__, *specs(network), *facts)
     return container.assemble(manifest, sections)
 
 
@@ -169,7 +169,7 @@ def _refuse_host_operators(graph: Graph, allowed: bool | Collection[str]) -> Non
         )
 
 
-def _specs(network: Network) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+def specs(network: Network) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
     def spec(name: str, value: Value) -> TensorSpec:
         shape = tuple(n if isinstance(n, int) else str(n) for n in value.shape)
         bounds = []

@@ -20,6 +20,9 @@ class Backend(Protocol):
     def lanes(self) -> int:
         """How many neighbouring elements its kernels handle as one."""
 
+    def regroup(self, graph: Graph) -> Graph:
+        """Rewrites that suit the device, made while the graph still has the model's types."""
+
     def lower(self, graph: Graph) -> Graph:
         """Rewrite the graph into the primitives that it has kernels for."""
 

@@ -42,6 +42,7 @@ class Builder:
     serial: Iterator[int] = field(default_factory=itertools.count)
     source: Source = field(default_factory=Source)
     readers: Counter[Value] = field(default_factory=Counter)  # Known only during a rewrite.
+    original: Node | None = None  # The node that a rewrite is replacing.
     trips: tuple[Symbol, ...] = ()  # The counters of the loops around this graph.
 
 

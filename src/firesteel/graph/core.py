@@ -165,6 +165,10 @@ class Primitive:
         outputs) along which that kernel needs a stride of 1. None accepts any strides."""
         return -1
 
+    def needs_dense(self, operand: int) -> bool:
+        """Whether its own kernel needs this input in row-major order, with no gaps."""
+        return False
+
     def inlines(self, operand: int) -> bool:
         """Whether its own kernel takes this input as a term, and so needs it stored nowhere."""
         return False

@@ -25,6 +25,13 @@ def rewrite(
     return prune(result)
 
 
+def original() -> Node:
+    """For a rule that looked over the old graph first: the node that it is asked about."""
+    node = builder.current().original
+    assert node is not None
+    return node
+
+
 def is_shared(value: Value) -> bool:
     """For a rule: whether several nodes read this value, so that absorbing it repeats its work."""
     return builder.current().readers[value] > 1
@@ -42,6 +49,7 @@ def _copy(old: Graph, new: Graph, rules: Sequence[Rule], values: ChainMap[Value,
                     with builder.building(Graph(), body=True) as copy:
                         _copy(body, copy, rules, values.new_child())
                     primitive = replace(primitive, **{name: copy})
+            builder.current().original = node
             results = _replace(primitive, inputs, rules)
         for before, after in zip(node.outputs, results, strict=True):
             assert before.type == after.type, f"a rule turned {before} into {after}"

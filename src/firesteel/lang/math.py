@@ -30,13 +30,21 @@ _EXP = (0.499999996, 0.166665772, 0.0416668536, 0.00836316223, 0.00139012938)
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
 # Adding this rounds to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2**23
-# Ratios of polynomials in x², up to where the result rounds to 1.
-_ERF_LIMIT = 3.92
-_ERF_P = (1.12837915, 0.190407432, 0.0527488591, 0.00376566028, 0.000284883987, 2.05008361e-06)
-_ERF_Q = (1.0, 0.502076933, 0.114109518, 0.0149693036, 0.00116254653, 3.80917433e-05)
-_TANH_LIMIT = 9.02
-_TANH_P = (1.0, 0.13379719, 0.00349403582, 2.05835013e-05, 1.33190978e-08)
-_TANH_Q = (1.0, 0.467130343, 0.025871078, 0.000328309487, 7.76203045e-07)
+# erf(x) / x in x², for |x| <= 1.
+_ERF_SMALL = (1.12837912, -0.376123262, 0.112801801, -0.0267113114, 0.00491755135, -0.00056314213)
+# The eighth root of erfc(1 + t), for t up to 3, where erf rounds to 1. It is nearly straight.
+_ERF_LARGE = (
+    0.793580195,
+    -0.261779608,
+    -0.0404496841,
+    0.0186766495,
+    0.00271002316,
+    -0.00143777258,
+    7.86208141e-05,
+    1.41511316e-05,
+)
+# (tanh(x) - x) / x³ in x², for |x| <= 0.625.
+_TANH_SMALL = (-0.333332851, 0.133315152, -0.0537451456, 0.020655221, -0.00572163217)
 # (2 atanh(s) - 2s) / s³ in s², for |s| <= 0.1716.
 _LOG = (0.666666851, 0.39988758, 0.295808036)
 # (sin(r) - r) / r³ in r², for |r| <= pi / 2.
@@ -80,23 +88,28 @@ def exp_nonpositive(x: Number) -> Number:
     return select(x < -87.0, 0.0, m * _power_of_two(bits))
 
 
-def _odd_ratio(x: Number, limit: float, p: Sequence[float], q: Sequence[float]) -> Number:
-    x = minimum(maximum(x, -limit), limit)
-    square = x * x
-    ratio = x * polynomial(square, p) / polynomial(square, q)
-    # At the limit, `x` stands in for the ratio, and the clamp then makes it exactly 1.
-    ratio = select(square >= limit * limit * (1 - 1e-6), x, ratio)
-    return minimum(maximum(ratio, -1.0), 1.0)
+def _with_sign_of(x: Number, magnitude: Number) -> Number:
+    return bitcast(bitcast(magnitude, INT32) | bitcast(x, INT32) & -(2**31), FLOAT32)
 
 
 def erf(x: Number) -> Number:
-    """Within 8 ULP. It never passes 1, and reaches it, so GELU's tails are exact."""
-    return _odd_ratio(x, _ERF_LIMIT, _ERF_P, _ERF_Q)
+    """Within 3.5 ULP, and within 1 past 2, where GELU subtracts it from 1. It reaches 1."""
+    size = abs(x)
+    rest = polynomial(minimum(size, 4.0) - 1.0, _ERF_LARGE)
+    rest *= rest
+    rest *= rest
+    return select(
+        size < 1.0, x * polynomial(x * x, _ERF_SMALL), _with_sign_of(x, fma(-rest, rest, 1.0))
+    )
 
 
 def tanh(x: Number) -> Number:
-    """Within 8 ULP. It never passes 1, and reaches it."""
-    return _odd_ratio(x, _TANH_LIMIT, _TANH_P, _TANH_Q)
+    """Within 2 ULP. It reaches 1, and never passes it."""
+    size, square = abs(x), x * x
+    m, bits = _exp_parts(minimum(size + size, 20.0))
+    large = 1.0 - 2.0 / fma(m, _power_of_two(bits), 1.0)
+    small = fma(size * square, polynomial(square, _TANH_SMALL), size)
+    return _with_sign_of(x, select(size < 0.625, small, large))
 
 
 def log(x: Number) -> Number:

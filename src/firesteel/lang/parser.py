@@ -13,6 +13,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import linecache
 import textwrap
 import traceback
 import types
@@ -36,7 +37,9 @@ unroll = range
 
 def kernel(function: _F) -> _F:
     """Make `function` a piece of kernel. Each call to it is inlined in the code being generated."""
-    rewritten = functools.cache(lambda: _rewrite(function))
+    # The lines are read now, as the file may have changed by the time of the first call.
+    source = linecache.getlines(function.__code__.co_filename, function.__globals__)
+    rewritten = functools.cache(lambda: _rewrite(function, source))
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:
@@ -55,9 +58,11 @@ def kernel(function: _F) -> _F:
     return cast(_F, traced)
 
 
-def _rewrite(function: Any) -> Callable[..., Any]:
+def _rewrite(function: Any, source: list[str]) -> Callable[..., Any]:
     code = function.__code__
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    if not source:
+        raise KernelError(f"the source of {code.co_name!r} cannot be found: define it in a file")
+    tree = ast.parse(textwrap.dedent("".join(inspect.getblock(source[code.co_firstlineno - 1 :]))))
     ast.increment_lineno(tree, code.co_firstlineno - 1)
     definition = _Rewriter().visit(tree.body[0])
     definition.decorator_list = []
@@ -130,6 +135,7 @@ class _Rewriter(ast.NodeTransformer):
         tree = ast.parse(template)
         for item in ast.walk(tree):
             ast.copy_location(item, node)
+            item.end_lineno, item.end_col_offset = node.lineno, node.col_offset  # type: ignore[attr-defined]
         return _Filler({**parts, "BODY": node.body, "ELSE": node.orelse}).visit(tree).body
 
 

@@ -225,12 +225,33 @@ def vector(scalars: Sequence[Number]) -> Number:
     return result
 
 
-def across(combine: Callable[[Number, Number], Number], x: Number) -> Number:
-    """Combine the lanes of a vector into a scalar, by halves."""
-    while x.lanes > 2:
+def join(vectors: Sequence[Number]) -> Number:
+    """One long vector from several. The code generator splits it again as it must."""
+    if len(vectors) == 1 or vectors[0].lanes == 1:
+        return vector(vectors) if len(vectors) > 1 else vectors[0]
+    half = (len(vectors) + 1) // 2
+    a, b = join(vectors[:half]), join(vectors[half:])
+    padded = b if b.lanes == a.lanes else shuffle(b, b, [n % b.lanes for n in range(a.lanes)])
+    return shuffle(a, padded, range(a.lanes + b.lanes))
+
+
+def part(x: Number, first: int, lanes: int) -> Number:
+    """Some neighbouring lanes of a vector."""
+    return (
+        x
+        if lanes == x.lanes
+        else x[first]
+        if lanes == 1
+        else shuffle(x, x, range(first, first + lanes))
+    )
+
+
+def across(combine: Callable[[Number, Number], Number], x: Number, lanes: int = 1) -> Number:
+    """Combine the halves of a vector until it is a scalar, or has this many lanes."""
+    while x.lanes > lanes:
         half = x.lanes // 2
-        x = combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, x.lanes)))
-    return x if x.lanes == 1 else combine(x[0], x[1])
+        x = combine(part(x, 0, half), part(x, half, half))
+    return x
 
 
 def any_lane(mask: Number) -> Number:

@@ -1,23 +1,29 @@
 """Graph to graph, for any device. Every rewrite also folds constants, merges equal nodes and
 drops dead ones, since the builder does."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from firesteel.errors import OptionError
 from firesteel.graph import Graph, Rule, rewrite
-from firesteel.passes import algebra, attention, convolutions, reductions
+from firesteel.passes import algebra, attention, convolutions, reductions, rows
 
-# The rules of one round share one walk over the graph.
-_ROUNDS: tuple[dict[str, Rule], ...] = (
+
+def _local(rule: Rule) -> Callable[[Graph], Rule]:
+    return lambda _: rule
+
+
+# Each makes its rule after a look at the graph. The rules of one round share one walk over it.
+_ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {
-        "identities": algebra.identities,
-        "powers": algebra.powers,
-        "casts": algebra.casts,
-        "fold-padding": convolutions.fold_padding,
-        "fold-scales": convolutions.fold_scales,
+        "identities": _local(algebra.identities),
+        "powers": _local(algebra.powers),
+        "casts": _local(algebra.casts),
+        "fold-padding": _local(convolutions.fold_padding),
+        "fold-scales": _local(convolutions.fold_scales),
     },
-    {"attention": attention.fuse},
-    {"split-reductions": reductions.split},
+    {"unread-rows": rows.only_those_read},
+    {"attention": _local(attention.fuse)},
+    {"split-reductions": _local(reductions.split)},
 )
 NAMES = tuple(name for rules in _ROUNDS for name in rules)
 
@@ -26,5 +32,5 @@ def optimize(graph: Graph, skip: Collection[str] = ()) -> Graph:
     if unknown := set(skip) - set(NAMES):
         raise OptionError(f"there is no pass {min(unknown)!r}. The passes are: {', '.join(NAMES)}")
     for rules in _ROUNDS:
-        graph = rewrite(graph, [rule for name, rule in rules.items() if name not in skip])
+        graph = rewrite(graph, [make(graph) for name, make in rules.items() if name not in skip])
     return graph

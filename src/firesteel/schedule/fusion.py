@@ -8,15 +8,15 @@ group of its own. Views, pads and ranges always join, however many readers they 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from firesteel import symbolic
+from firesteel import dtypes, symbolic
 from firesteel.graph import Graph, Node, Value, terms
 from firesteel.graph.control import Bind, Guard, HostCall, If, Loop
 from firesteel.graph.core import Primitive
-from firesteel.graph.primitives import Concat, Iota, Pad, Reduce, Scatter, Table, View
+from firesteel.graph.primitives import Concat, Iota, Map, Pad, Reduce, Scatter, Table, View
 from firesteel.graph.terms import Term
 from firesteel.schedule.groups import MAX_NODES, Group
 from firesteel.schedule.plan import Branch, Buffer, CallHost, ReadSize, Repeat, Require
@@ -34,6 +34,7 @@ class Fuser:
         self.storage = Storage()
         # For each value, its readers and what each reads; and whether that is under a mask.
         self.reads: dict[Value, dict[tuple[Group | None, Term], bool]] = defaultdict(dict)
+        self.uses = Counter(value for node in graph.walk() for value in set(node.inputs))
         self.blocks = 0
         self.first_block: dict[Node, int] = {}
         self.inputs = [self.storage.give(value, is_external=True) for value in graph.inputs]
@@ -109,6 +110,9 @@ class Fuser:
         primitive = value.primitive
         if isinstance(primitive, View):
             return self._read(group, masked, value.operands[0], primitive.at(position), *picks)
+        if primitive == Map("cast", dtypes.FLOAT32) and dtypes.is_half(value.operands[0].dtype):
+            narrow = self._read(group, masked, value.operands[0], position, *picks)
+            return terms.apply("cast", value.dtype, narrow)  # Stored, it would be twice the size.
         if isinstance(primitive, _FREE) and not picks:
             return self._expand(group, masked or isinstance(primitive, Pad), value, position)
         leaf = terms.element(value, value.dtype, position, *picks)
@@ -146,7 +150,7 @@ class Fuser:
         (value,) = node.outputs
         reads = self.reads.pop(value, {})
         if not self.storage.buffers[value]:
-            if not reads:
+            if not reads or self._repeats(scope, node, reads):
                 return []
             ((reader, leaf), masked), *others = reads.items()
             if (
@@ -163,6 +167,31 @@ class Fuser:
         for group in groups:
             group.layers[node.source] = None
         return groups
+
+    def _repeats(
+        self, scope: Graph, node: Node, reads: dict[tuple[Group | None, Term], bool]
+    ) -> bool:
+        """Let each of two readers compute a shift or scale of a tensor that is stored anyway, as
+        `x - mean` is, which saves writing a tensor as large."""
+        (value,), primitive = node.outputs, node.primitive
+        is_cheap = isinstance(primitive, Map) and primitive.function in ("add", "sub", "mul")
+        large = [
+            x
+            for x in node.inputs
+            if not isinstance(x.primitive, View) or x.operands[0].size == x.size
+        ]
+        readers = [(group, leaf) for group, leaf in reads if group and group.scope is scope]
+        if not (
+            is_cheap
+            and len(large) == 1
+            and self.uses[large[0]] > 1
+            and len(readers) == len(reads) == 2
+        ):
+            return False
+        for group, leaf in readers:
+            group.expansions[leaf] = self._expand(group, reads[group, leaf], value, leaf.indices)
+            group.layers[node.source] = None
+        return True
 
     def _start(self, scope: Graph, node: Node, buffer: Buffer) -> list[Group]:
         primitive, inputs = node.primitive, node.inputs
@@ -214,6 +243,8 @@ class Fuser:
     def _operand(self, primitive: Primitive, n: int, value: Value) -> Any:
         if primitive.inlines(n):
             return self._read(None, False, value, symbolic.axes(value.shape, "s"))
+        if primitive.needs_dense(n):
+            self.storage.dense(value)
         return self.storage.in_place(value, primitive.inner_axis(n) if value.rank else None)
 
     def _scatter(self, scope: Graph, node: Node, buffer: Buffer) -> Group:

@@ -13,7 +13,7 @@ from firesteel.schedule import loops
 from firesteel.schedule.groups import Group
 from firesteel.schedule.plan import Buffer, Kernel, Launch, Step, bodies
 from firesteel.schedule.storage import InPlace, Storage
-from firesteel.symbolic import Index
+from firesteel.symbolic import Dim, Index
 
 
 def lay_out(steps: list[Any], storage: Storage) -> list[Step]:
@@ -94,17 +94,20 @@ def _inner_axis(group: Group, value: Term) -> int:
     last = len(group.axes) - 1
     if group.anchor is not None:
         inner = group.anchor.primitive.inner_axis(None)
-        own = symbolic.axes(group.anchor.outputs[0].shape, "t")
-        wanted = symbolic.symbols(own[-1 if inner is None else inner])
-        uses = [symbolic.symbols(group.from_anchor.get(axis, 0)) & wanted for axis in group.axes]
+        own = symbolic.axes(group.anchor.outputs[0].shape, "t")[-1 if inner is None else inner]
+        steps = [_step(group.from_anchor.get(axis, 0), own) for axis in group.axes]
     else:
         loads = [t for t in terms.walk([value]) if t.kind == "element" and t.detail.data is None]
         largest = max((t for t in loads if t.indices), key=_weight, default=None)
         if largest is None or group.is_ordered:
             return last
-        wanted = symbolic.symbols(largest.indices[largest.detail.order[-1]])
-        uses = [symbolic.symbols(axis) & wanted for axis in group.axes]
-    return max((axis for axis, used in enumerate(uses) if used), default=last)
+        steps = [_step(largest.indices[largest.detail.order[-1]], axis) for axis in group.axes]
+    return max((axis for axis, step in enumerate(steps) if step == 1), default=last)
+
+
+def _step(dim: Dim, loop: Dim) -> int:
+    """How far `dim` moves with each step of a loop, between the points where it wraps around."""
+    return symbolic.terms(dim).get((loop,), 0) if isinstance(loop, Index) else 0
 
 
 def _weight(load: Term) -> int:

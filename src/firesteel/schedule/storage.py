@@ -57,7 +57,7 @@ class Storage:
         from its source, if the source has or can take a layout that allows it."""
         axes = symbolic.axes(value.shape)
         choices = [(value, axes)]
-        if isinstance(value.primitive, View):
+        if isinstance(value.primitive, View) and not self.buffers[value]:
             choices.insert(0, (value.operands[0], value.primitive.index))
         for source, index in choices:
             existing = self.buffers[source]

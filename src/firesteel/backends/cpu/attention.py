@@ -4,6 +4,7 @@ through the softmax, to their product with the values. The score matrix is never
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,12 +22,14 @@ from firesteel.graph import Primitive, Value, emit, terms
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Attention
 from firesteel.graph.terms import Term
-from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
+from firesteel.lang import Pointer, Registers, kernel, parallel
 from firesteel.schedule.plan import Kernel, Strided, extent
 from firesteel.symbolic import Dim
 
 # Enough to reuse a panel of keys, and few enough for their scores to stay in cache.
 _QUERIES = 24
+# An exponential is a long chain, so several vectors go through it together.
+_CHAINS = 4
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class PackedAttention(Primitive):
         keys = microkernel.unpack(k, v.shape[-2])
         values = microkernel.unpack(v, symbolic.evaluate(self.features, sizes))
         return self.attention.evaluate(sizes, q, keys, values, *extras)
+
+    def needs_dense(self, operand: int) -> bool:
+        return operand in (1, 2)
 
     def inlines(self, operand: int) -> bool:
         return self.attention.inlines(operand)
@@ -145,12 +151,8 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
                 )
                 for i in range(lang.minimum(count - top, value_tile.rows)):
                     read = _scaled(sums + i * value_tile.width, scales[top + i])
-                    epilogue.finish(
-                        here.at({query: first + top + i}),
-                        panel * value_tile.width,
-                        value_tile.width,
-                        read,
-                    )
+                    row = here.at({query: first + top + i})
+                    epilogue.finish([(row, read)], panel * value_tile.width, value_tile.width)
 
 
 def _scaled(row: Pointer, scale: lang.Number) -> Callable[[Any, int], lang.Number]:
@@ -170,7 +172,7 @@ def _tile(
     stride: Dim,
 ) -> None:
     def accumulate(sums: Registers) -> None:
-        rows = [left + lang.minimum(count - 1, i) * left_stride for i in unroll(sums.shape[0])]
+        rows = microkernel.strided_rows(tile.heights(total), sums, left, left_stride, count)
         microkernel.add_products(tile, sums, rows, panel, panel_stride, depth)
 
     microkernel.multiply(tile, tile.heights(total), count, accumulate, result, stride)
@@ -182,24 +184,26 @@ def _softmax(
 ) -> lang.Number:
     """Turn a row of products into weights, and return what they must be scaled by to sum to 1."""
     lanes, keys = primitive.key_tile.lanes, extent(key)
-    padded = symbolic.ceil_div(keys, lanes) * lanes
-    top = lang.Variable(lang.splat(-math.inf, lanes))
+    widths, padded = (_CHAINS * lanes, lanes), symbolic.ceil_div(keys, lanes) * lanes
+    top, totals = (lang.Variable(lang.splat(first, lanes)) for first in (-math.inf, 0.0))
 
     def rate(inner: Scope, first: Any) -> None:
         inner.values[terms.argument(0, FLOAT32)] = row.load(first, inner.lanes)
-        scores = lang.splat(inner.value(score), lanes)
+        scores = lang.splat(inner.value(score), max(inner.lanes, lanes))
         mask = lang.first_lanes(1, lanes) if keys == 1 else inner.mask
         scores = scores if mask is None else lang.select(mask, scores, -math.inf)
         row.store(first, scores)
-        top.set(lang.maximum(top.get(), scores))
+        top.set(lang.maximum(top.get(), lang.across(lang.maximum, scores, lanes)))
 
-    sweep(scope, key, 0, keys, [lanes], rate, pads_tail=True)
-    highest, totals = lang.across(lang.maximum, top.get()), lang.splat(0.0, lanes)
-    for first in range(0, padded, lanes):
-        weights = lang.math.exp_nonpositive(row.load(first, lanes) - highest)
+    def weigh(inner: Scope, first: Any) -> None:
+        weights = lang.math.exp_nonpositive(row.load(first, inner.lanes) - highest)
         row.store(first, weights)
-        totals += weights
-    total = lang.across(lang.Number.__add__, totals)
+        totals.set(totals.get() + lang.across(operator.add, weights, lanes))
+
+    sweep(scope, key, 0, keys, widths, rate, pads_tail=True)
+    highest = lang.across(lang.maximum, top.get())
+    sweep(scope, symbolic.index("padded", padded), 0, padded, widths, weigh)
+    total = lang.across(operator.add, totals.get())
     if primitive.attention.zeroes_nan:
         if total != total:
             total = lang.number(1.0)

@@ -12,6 +12,7 @@ from firesteel.backends import plan_code
 from firesteel.backends.cpu import (
     assembler,
     attention,
+    depthwise,
     emitter,
     loop_kernel,
     lowering,
@@ -34,6 +35,7 @@ _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     type(None): loop_kernel.generate,
     product.PackedMatMul: product.generate_matmul,
     product.PackedConv: product.generate_conv,
+    depthwise.DepthwiseConv: depthwise.generate,
     winograd.WinogradConv: winograd.generate,
     attention.PackedAttention: attention.generate,
     Scan: serial.generate_scan,
@@ -51,6 +53,9 @@ class CpuBackend:
     @property
     def lanes(self) -> int:
         return self.target.lanes(FLOAT32)
+
+    def regroup(self, graph: Graph) -> Graph:
+        return graph
 
     def lower(self, graph: Graph) -> Graph:
         return rewrite(graph, lowering.rules(self.target))

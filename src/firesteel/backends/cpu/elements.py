@@ -13,7 +13,7 @@ from firesteel.backends.cpu import arithmetic
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.program import FAILURE_RECORD, Slot
 from firesteel.format import abi
-from firesteel.graph import Failure, terms
+from firesteel.graph import Failure, functions, terms
 from firesteel.graph.core import VALUE
 from firesteel.graph.terms import Term
 from firesteel.lang import Number, Pointer, kernel
@@ -23,6 +23,25 @@ from firesteel.symbolic import Call, Dim, Index
 
 def buffer(slot: int, dtype: np.dtype) -> Pointer:
     return lang.pointer_argument(Slot(slot), arithmetic.in_memory(dtype))
+
+
+def cost(parts: Sequence[Term]) -> int:
+    """Roughly how many instructions these terms take."""
+    table = functions.FUNCTIONS
+    applied = (t.detail for t in parts if t.kind == "apply")
+    loads = sum(t.kind == "load" for t in parts)
+    return loads + sum(table[name].cost if name in table else 1 for name in applied)
+
+
+def unmasked(roots: Sequence[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
+    """The terms that computing `roots` always computes, each before its operands."""
+    found: dict[Term, None] = {}
+    stack = list(roots)
+    while stack:
+        if (term := stack.pop()) not in found:
+            found[term] = None
+            stack += () if term.kind in ("masked", "reduced") or stop(term) else term.operands
+    return list(found)
 
 
 @dataclass(frozen=True)
@@ -66,6 +85,9 @@ class Scope:
         offset, stride = self._address(place)
         if stride == 1 or self.lanes == 1:
             memory.store(offset, bits, self.mask)
+        elif stride is not None and self.mask is None:
+            for lane in range(self.lanes):
+                memory.store(offset + self.size(lane * stride), bits[lane])
         else:
             memory.scatter(self._offsets(offset, stride), bits, self.mask)
 
@@ -132,8 +154,13 @@ class Scope:
             # The second load overlaps the first, so that it ends on the last element needed.
             halves = memory.load(offset, lanes), memory.load(offset + lanes - 1, lanes)
             bits = lang.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
-        elif stride is None or symbolic.bounds(stride) != (0, 1):
+        elif stride is None:
             bits = memory.gather(self._offsets(offset, stride), self.mask)
+        elif symbolic.bounds(stride) != (0, 1):
+            if self.mask is not None and lang.any_lane(~self.mask):
+                bits = memory.gather(self._offsets(offset, stride), self.mask)
+            else:
+                bits = lang.vector([(memory + offset)[self.size(n * stride)] for n in range(lanes)])
         elif self.size(stride) == 1:  # A broadcast that is decided at run time.
             bits = memory.load(offset, lanes, self.mask)
         else:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
-from firesteel import lang
-from firesteel.backends.cpu.elements import Scope, sweep
+from firesteel import lang, symbolic
+from firesteel.backends.cpu.elements import Scope, buffer, cost, sweep, unmasked
 from firesteel.graph import terms
 from firesteel.lang import Number, kernel, unroll
 from firesteel.schedule.plan import Kernel, extent
 from firesteel.symbolic import Dim
+
+Read: TypeAlias = Callable[[Any, int], Number]
+"""`read(offset, lanes)` gives the sums of some of one row's columns."""
+
+# An epilogue this costly is a long chain, and runs on several vectors at once to fill the core.
+_LONG_CHAIN = 16
+_CHAINS = 4
 
 
 class Epilogue:
@@ -19,31 +26,54 @@ class Epilogue:
     def __init__(self, spec: Kernel, position: Sequence[Dim], column: Dim, lanes: int) -> None:
         changes = dict(zip(spec.rows, position, strict=True))
         self.place, self.value = terms.substitute([spec.place, spec.value], changes)
-        self.result = next((t for t in terms.walk([self.value]) if t.kind == "argument"), None)
         self.column, self.lanes = column, lanes
+        self.parts = unmasked([self.value], lambda term: term.kind != "apply")
+        self.chains = _CHAINS if cost(self.parts) >= _LONG_CHAIN else 1
+
+    def rows_at_once(self, width: int) -> int:
+        return max(self.chains * self.lanes // width, 1)
 
     @kernel
-    def finish(
-        self, scope: Scope, start: Any, width: int, read: Callable[[Any, int], Number]
-    ) -> None:
-        """Finish up to `width` columns of one row. `read(offset, lanes)` gives their sums."""
-
-        def store(inner: Scope, offset: Any) -> None:
-            if self.result is not None:
-                inner.values[self.result] = read(offset, inner.lanes)
-            inner.store(self.place, inner.value(self.value))
-
-        columns = extent(self.column)
-        if columns % width == 0:
-            for offset in unroll(0, width, self.lanes):
-                store(scope.along(self.column, start + offset, self.lanes), offset)
+    def finish(self, rows: Sequence[tuple[Scope, Read]], start: Any, width: int) -> None:
+        """Finish up to `width` columns of these rows. A row may be there twice."""
+        columns, lanes = extent(self.column), self.lanes
+        is_narrow = isinstance(columns, int) and columns < width
+        if not is_narrow and (columns % width == 0 or lang.number(columns - start) >= width):
+            vectors = [
+                (scope.along(self.column, start + offset, lanes), read(offset, lanes))
+                for scope, read in rows
+                for offset in unroll(0, width, lanes)
+            ]
+            for first in unroll(0, len(vectors), self.chains):
+                self._store(vectors[first : first + self.chains])
         else:
-            stop = lang.minimum(lang.number(start + width), columns)
-            sweep(
-                scope,
-                self.column,
-                start,
-                stop,
-                [self.lanes],
-                lambda inner, first: store(inner, first - start),
-            )
+            for scope, read in rows:
+
+                def tail(inner: Scope, first: Any) -> None:
+                    self._store([(inner, read(first - start, inner.lanes))])
+
+                sweep(scope, self.column, start, columns, [lanes], tail)
+
+    def _store(self, vectors: Sequence[tuple[Scope, Number]]) -> None:
+        """Join the vectors into one, which the code generator splits again, but interleaved."""
+        scopes, lanes = [scope for scope, _ in vectors], vectors[0][1].lanes
+        wide = Scope(scopes[0].target)
+        for term in self.parts:
+            if term.kind == "argument":
+                wide.values[term] = lang.join([sums for _, sums in vectors])
+            elif term.kind not in ("apply", "constant"):
+                wide.values[term] = lang.join([lang.splat(s.value(term), lanes) for s in scopes])
+        result = lang.splat(wide.value(self.value), lanes * len(scopes))
+        for n, scope in enumerate(scopes):
+            scope.store(self.place, lang.part(result, n * lanes, lanes))
+
+    def prefetch(self, scope: Scope, row: Dim, start: Any, width: int) -> None:
+        """Start to fetch what one row will read and write, while its sums are being computed."""
+        scope = scope.at({self.column: start})
+        for term in (self.place, *self.parts):
+            if term.kind == "load" and not term.operands and row in term.symbols:
+                form = symbolic.affine(term.indices[0], [self.column])
+                if form is not None and form[1] == (1,):
+                    first = buffer(term.detail, term.dtype) + scope.size(term.indices[0])
+                    for offset in range(0, width, lang.CACHE_LINE // term.dtype.itemsize):
+                        first.prefetch(offset)

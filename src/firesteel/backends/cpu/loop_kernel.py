@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel import dtypes, lang, symbolic
-from firesteel.backends.cpu import arithmetic
-from firesteel.backends.cpu.elements import Scope, sweep
+from firesteel.backends.cpu import arithmetic, transposing
+from firesteel.backends.cpu.elements import Scope, cost, sweep, unmasked
 from firesteel.backends.cpu.targets import Target
 from firesteel.graph import functions
 from firesteel.graph.terms import Term
@@ -24,21 +24,17 @@ _CHAINS = 4
 # A value that two passes over a row both need is kept if it costs at least this much.
 _WORTH_KEEPING = 12
 _UNROLLED_TAPS = 7
+_SHORT_LOOPS = 16
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
     """Trace the kernel, and return an estimate of its cycles."""
     nest = _Nest.of(spec, target)
-    _tasks(nest)
+    if _transposes(spec, nest.axis, nest.lanes):
+        transposing.tasks(spec, Scope(target), nest.axis, nest.lanes)
+    else:
+        _tasks(nest)
     return volume([*spec.rows, *spec.columns]) * (cost(spec.terms) + 4) // (2 * nest.lanes)
-
-
-def cost(parts: Sequence[Term]) -> int:
-    """Roughly how many instructions these terms take."""
-    table = functions.FUNCTIONS
-    applied = (t.detail for t in parts if t.kind == "apply")
-    loads = sum(t.kind == "load" for t in parts)
-    return loads + sum(table[name].cost if name in table else 1 for name in applied)
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class _Nest:
     spec: Kernel
     target: Target
     rows: list[Dim]  # In the order of their loops.
-    axis: Dim  # The loop along which vectors run: the last row, the last column, or none.
+    axis: Dim  # The loop along which vectors run: a row, the last column, or none.
     lanes: int
     in_columns: set[Term]  # The terms that change along a row.
 
@@ -58,13 +54,17 @@ class _Nest:
             moving = symbolic.symbols(*choices[:1])
             is_safe = not any(pick.symbols & moving for pick in spec.place.operands)
             choices = choices[:1] if is_safe and _stride(spec.place, choices[:1]) == 1 else []
-        axis = min(choices, key=lambda loop: _price(spec, loop, lanes), default=0)
+        axis = min([*choices, 0], key=lambda loop: _price(spec, loop, lanes))
         in_columns: set[Term] = set()
         for term in spec.terms:
             uses = symbolic.symbols(*term.indices) & set(spec.columns)
             if term.kind != "reduced" and (uses or in_columns.intersection(term.operands)):
                 in_columns.add(term)
-        rows = sorted(spec.rows, key=lambda loop: loop is axis)
+        # Short loops stay inside the vector's, so that it passes through memory once.
+        rows = list(spec.rows)
+        inner = volume(_after(rows, axis))
+        if not (isinstance(inner, int) and inner <= _SHORT_LOOPS):
+            rows.sort(key=lambda loop: loop is axis)
         return _Nest(spec, target, rows, axis, lanes, in_columns)
 
     @property
@@ -81,25 +81,46 @@ def _stride(load: Term, loops: Sequence[Dim]) -> Dim | None:
 
 
 def _price(spec: Kernel, loop: Any, lanes: int) -> float:
-    """The cost of one element, if vectors run along this loop."""
-    total = float(cost(spec.terms))
+    """The cost of one element, if vectors run along this loop. Along 0, there are none."""
     taps = symbolic.hint(volume(spec.columns)) or 1
+    total = float(cost(spec.terms))
+    if not isinstance(loop, Index):
+        return total + 2
     for term in spec.terms:
         if term.kind == "load" and loop in term.symbols:
             stride = _stride(term, [loop])
-            is_plain = (
-                stride is not None
-                and 0 <= symbolic.bounds(stride)[0] <= symbolic.bounds(stride)[1] <= 2
-            )
-            if not is_plain or any(loop in pick.symbols for pick in term.operands):
-                total += 2 * lanes * (1 if term.symbols & set(spec.columns) else 1 / taps)
+            low, high = symbolic.bounds(-1 if stride is None else stride)
+            share = 1 if term.symbols & set(spec.columns) else 1 / taps
+            if stride is None or any(loop in pick.symbols for pick in term.operands):
+                total += 3 * lanes * share
+            elif term is spec.place and _transposes(spec, loop, lanes):
+                total += 5
+            elif low < 0 or high > (1 if term is spec.place else 2):
+                total += 1.5 * lanes * share
         if term.kind == "masked" and loop in symbolic.symbols(*term.indices):
             total += 4
+    for call in symbolic.calls(dim for term in spec.terms for dim in term.indices):
+        if loop in call.symbols and call.function != "nonnegative":
+            total += lanes * (4 if call.function == "floordiv" else 1) / 2  # In lanes of 64 bits.
     extent = max(symbolic.hint(loop.extent), 1)
-    if not isinstance(loop.extent, int):
+    if not isinstance(loop.extent, int) and loop in (*spec.rows[-1:], *spec.columns):
         extent = max(extent, lanes)
+    # A vector loop that is moved inside others makes each of them walk through memory again.
+    disorder = 1 + 0.2 * sum(symbolic.hint(x.extent) > 1 for x in _after(spec.rows, loop))
     folding = 8 / taps if loop in spec.columns else 0
-    return total * -(-extent // lanes) / extent + folding
+    return disorder * total * -(-extent // lanes) / extent + folding
+
+
+def _after(loops: Sequence[Any], loop: Dim) -> Sequence[Any]:
+    return loops[loops.index(loop) + 1 :] if loop in loops else ()
+
+
+def _transposes(spec: Kernel, axis: Dim, lanes: int) -> bool:
+    """Whether vectors along this loop can be stored by turning tiles of them."""
+    if spec.columns or spec.is_ordered or not _after(spec.rows, axis):
+        return False
+    is_long = all(symbolic.hint(volume([loop])) >= lanes for loop in (axis, spec.rows[-1]))
+    return is_long and _stride(spec.place, spec.rows[-1:]) == 1
 
 
 @kernel
@@ -144,7 +165,9 @@ def _loops(
         return
     stop = rows[0].extent if stop is None else stop
     if rows[0] is nest.axis:
-        sweep(scope, rows[0], start, stop, nest.widths, lambda inner, _: _row(nest, inner))
+        sweep(
+            scope, rows[0], start, stop, nest.widths, lambda inner, _: _loops(nest, inner, rows[1:])
+        )
     else:
         for position in range(start, stop):
             _loops(nest, scope.at({rows[0]: position}), rows[1:])
@@ -188,21 +211,10 @@ def _rounds(spec: Kernel) -> list[list[Term]]:
     return [rounds[n] for n in sorted(rounds)]
 
 
-def _unmasked(roots: Sequence[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
-    """The terms that computing `roots` always computes, each before its operands."""
-    found: dict[Term, None] = {}
-    stack = list(roots)
-    while stack:
-        if (term := stack.pop()) not in found:
-            found[term] = None
-            stack += () if term.kind in ("masked", "reduced") or stop(term) else term.operands
-    return list(found)
-
-
 def _hoist(nest: _Nest, scope: Scope, roots: Sequence[Term]) -> None:
     """Compute, before a pass, what does not change along it. An empty row may have none of it."""
     if symbolic.bounds(volume(nest.spec.columns))[0] > 0:
-        for term in _unmasked(roots):
+        for term in unmasked(roots):
             if term not in nest.in_columns:
                 scope.value(term)
 
@@ -260,11 +272,7 @@ class _Sum:
     def result(self) -> Number:
         total, *narrower = (partial.get() for partial in self.partial.values())
         for part in narrower:
-            while total.lanes > part.lanes:
-                half = total.lanes // 2
-                low, high = (lang.shuffle(total, total, range(n, n + half)) for n in (0, half))
-                total = self._combine(low, high)
-            total = self._combine(total, part)
+            total = self._combine(lang.across(self._combine, total, part.lanes), part)
         return lang.across(self._combine, total) if self.folds else total
 
 
@@ -277,28 +285,28 @@ class _Kept:
         self.ready: set[Term] = set()
         earlier: set[Term] = set()
         for roots in passes if nest.axis in self.columns else ():
-            for term in _unmasked(roots, earlier.__contains__):
+            for term in unmasked(roots, earlier.__contains__):
                 if (
                     term in earlier
                     and term not in self.rows
-                    and cost(_unmasked([term])) >= _WORTH_KEEPING
+                    and cost(unmasked([term])) >= _WORTH_KEEPING
                 ):
                     self.rows[term] = lang.scratch(
                         arithmetic.in_register(term.dtype), volume(self.columns)
                     )
-            earlier |= nest.in_columns.intersection(_unmasked(roots))
+            earlier |= nest.in_columns.intersection(unmasked(roots))
 
     def supply(self, scope: Scope, roots: Sequence[Term]) -> None:
         place = symbolic.flatten(self.columns, [column.extent for column in self.columns])
-        for term in reversed(_unmasked(roots, self.ready.__contains__)):
+        for term in reversed(unmasked(roots, self.ready.__contains__)):
             if term in self.ready:
                 scope.values[term] = self.rows[term].load(
                     scope.size(place), scope.lanes, scope.mask
                 )
-        for term in _unmasked(roots, self.ready.__contains__):
+        for term in unmasked(roots, self.ready.__contains__):
             if term in self.rows and term not in self.ready:
                 value = lang.splat(scope.value(term), scope.lanes)
                 self.rows[term].store(scope.size(place), value, scope.mask)
 
     def finish_pass(self, roots: Sequence[Term]) -> None:
-        self.ready |= self.rows.keys() & set(_unmasked(roots, self.ready.__contains__))
+        self.ready |= self.rows.keys() & set(unmasked(roots, self.ready.__contains__))

@@ -1,7 +1,7 @@
 """Choose how the CPU computes each product, convolution, attention and long reduction.
 
 Packing is itself a part of the graph. For weights it is folded at build time, and for any other
-operand it fuses into whatever produces it, or vanishes where the operand can be read in place.
+operand it fuses into whatever produces it.
 """
 
 from __future__ import annotations
@@ -11,14 +11,19 @@ import math
 from dataclasses import replace
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.backends.cpu import attention, product, winograd
+from firesteel.backends import convolutions
+from firesteel.backends.cpu import attention, depthwise, polyphase, product, winograd
 from firesteel.backends.cpu.targets import Target
 from firesteel.graph import Primitive, Rule, Value, terms
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.terms import Term
+from firesteel.passes.matching import assume_below
 
 # With this few channels a tap is too short a loop, so the input is padded and its taps merge.
 _FEW_CHANNELS = 8
+_CELL_SIDES = (1, 2, 4)
+# To move one vector into a cell, or out of it.
+_COPY_CYCLES = 4
 
 
 def rules(target: Target) -> list[Rule]:
@@ -65,9 +70,11 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
 
 def _conv(conv: Conv, x: Value, w: Value, target: Target) -> Value:
     if conv.groups > 1 and w.shape[1] == 1:
-        return _depthwise(conv, x, w)
-    if (fast := winograd.lower(conv, x, w, target)) is not None:
-        return fast
+        result = depthwise.lower(conv, x, w)
+        return convolutions.depthwise(conv, x, w) if result is None else result
+    if conv.groups == 1 and w.dtype == dtypes.FLOAT32 and w.data is not None and w.size != 0:
+        if (result := _with_fewer_products(conv, x, w, target)) is not None:
+            return result
     taps = math.prod(window.size for window in conv.windows)
     is_thin = symbolic.hint(x.shape[1]) < _FEW_CHANNELS and conv.groups == 1
     if is_thin or taps > product.MAX_PADDED_TAPS:
@@ -81,13 +88,29 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target) -> Value:
     return product.lower_conv(conv, x, w, target)
 
 
-def _depthwise(conv: Conv, x: Value, w: Value) -> Value:
-    """A sum over each window, as pooling is."""
-    rank = len(conv.windows)
-    patches = ops.windows(x, conv.windows)
-    shape = (x.shape[0], w.shape[0], *patches.shape[2:])
-    sample, filter, *rest = symbolic.axes(shape)
-    patches = ops.view(patches, shape, (sample, filter // (w.shape[0] // conv.groups), *rest))
-    by_tap = ops.move_axis(ops.squeeze(w, 1), 0, -1)
-    weights = ops.view(by_tap, shape, (*rest[rank:], filter))
-    return ops.reduce_sum(patches * weights, range(-rank, 0))
+def _with_fewer_products(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
+    """Winograd's algorithm, on the convolution itself or on its cells, if that is cheaper."""
+    filters, lanes = int(w.shape[0]), target.lanes(dtypes.FLOAT32)
+    shape = (x.shape[0], filters, *conv.places(x.shape))
+    cycles, transforms = winograd.choose(conv, x.shape, filters, target)
+    best = None
+    for side in _CELL_SIDES if all(window.dilation == 1 for window in conv.windows) else ():
+        cells = polyphase.Cells(conv, side)
+        estimate, theirs = winograd.choose(
+            cells.conv, cells.input_shape(x.shape), filters * math.prod(cells.outputs), target
+        )
+        for moved in (x.shape, shape) if side > 1 else (x.shape,):
+            estimate += (
+                _COPY_CYCLES * symbolic.hint(symbolic.product(moved)) / math.gcd(moved[1], lanes)
+            )
+        if theirs is not None and estimate < cycles:
+            cycles, transforms, best = estimate, theirs, cells
+    if transforms is None or (bounded := assume_below(w, winograd.LARGEST_WEIGHT)) is None:
+        return None
+    bounded = bounded + 0.0  # This leaves no weight of -0.0.
+    if best is None:
+        return winograd.lower(conv, x, bounded, transforms, target)
+    y = winograd.lower(
+        best.conv, best.gather_input(x), best.spread_filters(bounded), transforms, target
+    )
+    return best.scatter_output(y, shape)

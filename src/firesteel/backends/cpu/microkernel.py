@@ -19,6 +19,8 @@ from firesteel.lang import CACHE_LINE, Pointer, Registers, kernel, unroll
 from firesteel.symbolic import Dim
 
 _UNROLL = 4
+# Two multiply-adds start in a cycle, and each takes four.
+_FULL_SUMS = 8
 # Each tile prefetches this share of the next panel: a pace that memory can keep up with.
 PREFETCH_SHARES = 4
 
@@ -36,11 +38,25 @@ class Shape:
         """How many columns a panel has."""
         return self.vectors * self.lanes
 
+    def next_height(self, left: Any) -> Any:
+        """How many of the rows that are left the next tile takes. A tile with few sums waits on
+        their latency, so the last two tiles share their rows evenly instead."""
+        is_short = (left > self.rows) & (left < self.rows + _FULL_SUMS // self.vectors)
+        return lang.select(is_short, (left + 1) // 2, lang.minimum(left, self.rows))
+
     def heights(self, total_rows: Dim) -> list[int]:
         """The numbers of rows to generate code for. A partial tile takes the next one up."""
-        if isinstance(total_rows, int):
-            return sorted({min(self.rows, total_rows), total_rows % self.rows} - {0}) or [1]
-        return [*(n for n in (1, 2, 4, 8) if n < self.rows), self.rows]
+        if not isinstance(total_rows, int):
+            return [*(n for n in (1, 2, 3, 4, 5, 6, 8) if n < self.rows), self.rows]
+        # The last block of rows may be the last tile alone, or have whole tiles before it.
+        last = total_rows % self.rows
+        shared = self.next_height(self.rows + last)
+        some = (
+            (self.rows, last, shared, self.rows + last - shared)
+            if total_rows > self.rows
+            else (total_rows,)
+        )
+        return sorted(set(some) - {0}) or [1]
 
 
 def choose(target: Target, dtype: np.dtype, columns: Dim) -> Shape:
@@ -49,7 +65,7 @@ def choose(target: Target, dtype: np.dtype, columns: Dim) -> Shape:
 
     def cycles(shape: Shape) -> float:
         # Two multiply-adds and two loads issue in a cycle, and a sum takes four.
-        step = max(shape.rows * shape.vectors, shape.rows + shape.vectors, 8) / 2
+        step = max(shape.rows * shape.vectors, shape.rows + shape.vectors, _FULL_SUMS) / 2
         # Fewer rows pull the panel through the cache more often.
         traffic = 1 + 0.25 / shape.rows
         return -(-max(symbolic.hint(columns), 1) // shape.width) * step / shape.rows * traffic
@@ -96,6 +112,17 @@ def multiply(
                 result.store(i * stride + j * shape.lanes, sums[i, j])
     else:
         multiply(shape, shorter, count, accumulate, result, stride)
+
+
+def strided_rows(
+    heights: Sequence[int], sums: Registers, first: Pointer, stride: Dim, count: Any
+) -> list[Pointer]:
+    """The rows for `multiply`, where they are evenly spaced. Any past `count` repeat the last."""
+    height = sums.shape[0]
+    certain = max((other for other in heights if other < height), default=0) + 1
+    return [
+        first + (i if i < certain else lang.minimum(count - 1, i)) * stride for i in range(height)
+    ]
 
 
 @kernel

@@ -52,6 +52,9 @@ class PackedMatMul(Primitive):
         matrix = microkernel.unpack(inputs[1], symbolic.evaluate(self.columns, sizes))
         return MatMul().evaluate(sizes, inputs[0], matrix)
 
+    def needs_dense(self, operand: int) -> bool:
+        return operand == 1
+
 
 @dataclass(frozen=True)
 class PackedConv(Primitive):
@@ -205,7 +208,7 @@ def _tasks(
     )
     task = symbolic.index("task", symbolic.product(extents))
     which_batch, block, stretch = symbolic.unflatten(task, extents)
-    table = _RowTable(p, block_tiles * tile.rows)
+    table = _RowTable(p, (block_tiles + 1) * tile.rows)
     sums = lang.local(dtype, tile.rows * tile.width)
     panel_size = p.depth * p.taps * tile.width
 
@@ -220,11 +223,13 @@ def _tasks(
             weights = buffer(p.right.slot, dtype) + here.at({panel: which_panel}).size(
                 p.panel_offset
             )
-            share = 0
-            for top in range(first, end, tile.rows):
-                count = lang.minimum(p.rows - top, tile.rows)
+            share, top, stop = 0, lang.number(first), lang.minimum(lang.number(end), p.rows)
+            while top < stop:
+                count = tile.next_height(stop - top)
                 ahead = weights + p.right.strides[-3] + share * (panel_size // PREFETCH_SHARES)
-                share = (share + 1) % PREFETCH_SHARES
+                share, column = (share + 1) % PREFETCH_SHARES, which_panel * tile.width
+                for i in unroll(tile.rows if isinstance(row, symbolic.Index) else 0):
+                    p.epilogue.prefetch(here.at({row: top + i}), row, column, tile.width)
 
                 def accumulate(registers: Registers) -> None:
                     _over_taps(
@@ -234,9 +239,12 @@ def _tasks(
                 microkernel.multiply(
                     tile, tile.heights(p.rows), count, accumulate, sums, tile.width
                 )
-                for i in range(count):
-                    at, own = here.at({row: top + i}), sums + i * tile.width
-                    p.epilogue.finish(at, which_panel * tile.width, tile.width, own.load)
+                together = p.epilogue.rows_at_once(tile.width)
+                for i in range(0, count, together):
+                    some = [lang.minimum(i + n, count - 1) if n else i for n in unroll(together)]
+                    rows = [(here.at({row: top + n}), (sums + n * tile.width).load) for n in some]
+                    p.epilogue.finish(rows, column, tile.width)
+                top += count
 
 
 class _RowTable:
@@ -256,8 +264,8 @@ class _RowTable:
             self.holds[0] = block + 1
             for k in range(p.depth if p.is_padded else 0):
                 self.zeros[k] = 0
-            for n in range(first, end):
-                # The rows that fill up the last tile repeat the last row, and are not stored.
+            for n in range(first, end + p.tile.rows):
+                # The rows that fill up a partial tile repeat the last row, and are not stored.
                 at = scope.at({row: lang.minimum(n, p.rows - 1)})
                 self.addresses[n - first] = (
                     buffer(p.left.slot, p.left.dtype) + at.size(p.row_offset)

@@ -29,7 +29,7 @@ def _rows(spec: Kernel, target: Target, body: Callable[[Scope, Shape, Write], No
     epilogue = Epilogue(spec, (*position, column), column, 1)
     for number in parallel(symbolic.product(extents)):
         scope = Scope(target).at({task: number})
-        body(scope, position, lambda at, x: epilogue.finish(scope, at, 1, lambda *_: x))
+        body(scope, position, lambda at, x: epilogue.finish([(scope, lambda *_: x)], at, 1))
 
 
 def generate_scan(spec: Kernel, target: Target) -> Dim:

@@ -32,6 +32,13 @@ class Transform:
     def inputs(self) -> int:
         return self.outputs + self.taps - 1
 
+    @property
+    def witnesses(self) -> list[int]:
+        """A few inputs, of which every output sees at least one. There are two if there can be,
+        since the only one could itself be the outlier."""
+        seen = {min(n, self.outputs - 1) for n in range(self.taps - 1, self.inputs, self.taps)}
+        return sorted(seen | {min(min(seen) + 1, self.inputs - 1)} if len(seen) == 1 else seen)
+
     @functools.cached_property
     def for_inputs(self) -> np.ndarray:
         points = _POINTS[self.inputs]

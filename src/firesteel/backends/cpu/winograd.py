@@ -16,7 +16,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -32,9 +32,10 @@ from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Conv
 from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
-from firesteel.passes.matching import assume_below
 from firesteel.schedule.plan import Kernel, Strided
-from firesteel.symbolic import Dim
+from firesteel.symbolic import Dim, Shape
+
+Transforms: TypeAlias = tuple[Transform, ...]
 
 # This many patches share one trip of the transformed filters through the cache.
 _BLOCK_PATCHES = 24
@@ -44,7 +45,7 @@ _PREFETCH_SHARES = 2
 _SPREAD_BITS = 8 << 23
 _HUGE_BITS = (127 + 100) << 23
 _ONE_BITS = 127 << 23
-_LARGEST_WEIGHT = 2.0**20
+LARGEST_WEIGHT = 2.0**20
 # For the cost model: the bytes that memory brings a core in a cycle, and the cycles that a
 # transform takes for one vector at one point.
 _MEMORY_BYTES = 6
@@ -74,34 +75,37 @@ class WinogradConv(Primitive):
         return math.prod(transform.inputs for transform in self.transforms)
 
 
-def lower(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
-    """The convolution by the cheapest transforms, or None if the direct one is cheaper."""
-    if w.data is None or w.dtype != FLOAT32 or conv.groups > 1 or len(conv.windows) > 2:
-        return None
-    filters, channels = w.data.shape[:2]
-    if channels % 4 or w.size == 0 or any(window.stride > 1 for window in conv.windows):
-        return None
-    tile = microkernel.choose(target, FLOAT32, filters)
-    # Errors multiply from axis to axis, so only a single one can afford the longest transform.
-    longest = 8 if sum(window.size > 1 for window in conv.windows) == 1 else 6
-    options = list(
-        itertools.product(*(toom_cook.choices(window.size, longest) for window in conv.windows))
-    )
+def choose(
+    conv: Conv, shape: Shape, filters: int, target: Target
+) -> tuple[float, Transforms | None]:
+    """The fewest cycles that an ungrouped float32 convolution of an input of this shape can take,
+    and the transforms for that, or None if the direct one is the cheapest."""
+    tile, channels = microkernel.choose(target, FLOAT32, filters), int(shape[1])
+    filters = -(-filters // tile.width) * tile.width
     direct = tuple(Transform(1, window.size) for window in conv.windows)
 
-    def cycles(transforms: Sequence[Transform]) -> float:
-        patches = symbolic.hint(symbolic.product(_patch_counts(conv, x.shape, transforms)))
+    def cycles(transforms: Transforms) -> float:
+        patches = symbolic.hint(symbolic.product(_patch_counts(conv, shape, transforms)))
         points = math.prod(transform.inputs for transform in transforms)
         products = patches * channels * filters / (2 * tile.lanes)
         traffic = channels * filters * 4 / _MEMORY_BYTES
-        changing = 0 if transforms is direct else patches * (channels + filters) / tile.lanes
-        return points * (math.hypot(products, traffic) + changing * _TRANSFORM_CYCLES)
+        vectors = channels / math.gcd(channels, tile.lanes) + filters / tile.lanes
+        changing = 0 if transforms is direct else patches * vectors * _TRANSFORM_CYCLES
+        return points * (math.hypot(products, traffic) + changing)
 
-    transforms = min([direct, *options], key=cycles)
-    if transforms is direct or (bounded := assume_below(w, _LARGEST_WEIGHT)) is None:
-        return None
-    primitive = WinogradConv(PackedConv(conv, filters, tile), transforms)
-    packed = pack_filters(bounded, 1, tile.width)
+    # Errors multiply from axis to axis, so only a single one can afford the longest transform.
+    longest = 8 if sum(window.size > 1 for window in conv.windows) == 1 else 6
+    options = itertools.product(*(toom_cook.choices(w.size, longest) for w in conv.windows))
+    applies = len(conv.windows) <= 2 and all(window.stride == 1 for window in conv.windows)
+    best = min([direct, *(options if applies and channels % 4 == 0 else ())], key=cycles)
+    return cycles(best), None if best is direct else best
+
+
+def lower(conv: Conv, x: Value, w: Value, transforms: Transforms, target: Target) -> Value:
+    """The weights are below `LARGEST_WEIGHT`. One of -0.0 stands for a tap that is not there."""
+    tile, channels = microkernel.choose(target, FLOAT32, w.shape[0]), w.shape[1]
+    primitive = WinogradConv(PackedConv(conv, w.shape[0], tile), transforms)
+    packed = pack_filters(w, 1, tile.width)
     matrix = functools.reduce(np.kron, (transform.for_filters for transform in transforms))
     by_tap = ops.reshape(packed, (-1, matrix.shape[1], channels * tile.width))
     transformed = ops.constant(matrix, FLOAT32) @ by_tap
@@ -170,7 +174,7 @@ class _Generator:
         self.epilogue = Epilogue(spec, self.position, self.position[1], self.tile.lanes)
 
         self.block_tiles = max(_BLOCK_PATCHES // self.tile.rows, 1)
-        rows = self.block_tiles * self.tile.rows
+        rows = self.block_tiles * self.tile.rows + 1  # A partial tile may store one row too many.
         # The extra line keeps the points of one patch from falling in the same cache set.
         self.input_stride = rows * self.channels + lang.CACHE_LINE // 4
         self.product_stride = rows * self.tile.width + lang.CACHE_LINE // 4
@@ -230,11 +234,8 @@ class _Generator:
     def _transform_inputs(self, scope: Scope, row: Any) -> None:
         inside = self._locate_pixels(scope)
         lanes = math.gcd(self.tile.lanes, self.channels)
-        # Every output sees one of these inputs, so they bound the largest input of each from below.
-        seen = [
-            sorted({min(n, t.outputs - 1) for n in range(t.taps - 1, t.inputs, t.taps)})
-            for t in self.transforms
-        ]
+        # These inputs bound the largest that each output sees from below.
+        seen = [t.witnesses for t in self.transforms]
         sizes = [t.inputs for t in self.transforms]
         witnesses = [int(symbolic.flatten(at, sizes)) for at in itertools.product(*seen)]
         largest = Registers((len(witnesses) + 2,), lang.splat(0, lanes, INT32))
@@ -264,19 +265,17 @@ class _Generator:
     @kernel
     def _multiply(self, filters: Pointer, count: Number) -> None:
         tile, size = self.tile, self.channels * self.tile.width
+        heights = tile.heights(self.patches)
         for point in range(self.points):
-            weights, share = filters + point * size, 0
-            for top in range(0, count, tile.rows):
+            weights, share, top = filters + point * size, 0, lang.number(0)
+            while top < count:
+                height = tile.next_height(count - top)
                 left = self.inputs + (point * self.input_stride + top * self.channels)
                 ahead = weights + (2 * size + share * (size // _PREFETCH_SHARES))
                 share = (share + 1) % _PREFETCH_SHARES
 
                 def accumulate(sums: Registers) -> None:
-                    # Rows past the block's end repeat its last one.
-                    last = count - top - 1
-                    rows = [
-                        left + lang.minimum(last, i) * self.channels for i in unroll(sums.shape[0])
-                    ]
+                    rows = microkernel.strided_rows(heights, sums, left, self.channels, height)
                     microkernel.add_products(
                         tile,
                         sums,
@@ -289,9 +288,8 @@ class _Generator:
                     )
 
                 result = self.products + (point * self.product_stride + top * tile.width)
-                microkernel.multiply(
-                    tile, tile.heights(self.patches), count - top, accumulate, result, tile.width
-                )
+                microkernel.multiply(tile, heights, height, accumulate, result, tile.width)
+                top += height
 
     @kernel
     def _finish(self, scope: Scope, row: Any, panel: Dim) -> None:
@@ -321,7 +319,7 @@ class _Generator:
         self, scope: Scope, axis: int, outputs: Pointer, column: Any, corner: list[Any]
     ) -> None:
         if axis == len(self.transforms):
-            self.epilogue.finish(scope, column, self.tile.width, outputs.load)
+            self.epilogue.finish([(scope, outputs.load)], column, self.tile.width)
             return
         step = self.windows[axis].dilation
         stride = math.prod(t.outputs for t in self.transforms[axis + 1 :]) * self.tile.width
@@ -346,15 +344,16 @@ class _Generator:
         )
         pixel = symbolic.flatten(list(under), inputs)
         for n in range(math.prod(outputs)):
-
-            def accumulate(sums: Registers) -> None:
+            for column in range(0, tile.width, tile.lanes):
+                total = lang.splat(0.0, tile.lanes)
                 for t in range(math.prod(taps)):
                     row = lang.pointer(
                         self.pixels[scope.at({output: n, tap: t}).size(pixel)], FLOAT32
                     )
-                    weights = filters + t * (self.channels * tile.width)
-                    microkernel.add_products(tile, sums, [row], weights, tile.width, self.channels)
-
-            microkernel.multiply(
-                tile, [1], 1, accumulate, self.outputs + n * tile.width, tile.width
-            )
+                    for c in range(self.channels):
+                        weights = filters.load(
+                            (t * self.channels + c) * tile.width + column, tile.lanes
+                        )
+                        is_absent = lang.bitcast(weights, INT32) == -(2**31)
+                        total = lang.fma(lang.select(is_absent, 0.0, row[c]), weights, total)
+                self.outputs.store(n * tile.width + column, total)

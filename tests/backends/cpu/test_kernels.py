@@ -1,0 +1,167 @@
+"""Each hand-scheduled kernel at sizes below, at and above every tile of every target's table."""
+
+import numpy as np
+import pytest
+
+from firesteel import graph, ops
+from firesteel.backends.cpu import microkernel, targets
+from firesteel.ops import Window
+from tests import graphs
+
+every_table = pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
+TILES = [(name, tile) for name, target in targets.TARGETS.items() for tile in target.tiles]
+
+
+def around(*sizes):
+    return sorted({max(n + step, 0) for n in sizes for step in (-1, 0, 1)})
+
+
+def weight(*shape):
+    return ops.constant(graphs.random(*shape, seed=1))
+
+
+@pytest.mark.parametrize(("tiles", "tile"), TILES, ids=str)
+def test_matmul_around_a_tile(tiles, tile, monkeypatch):
+    shape = microkernel.Shape(tile.rows, tile.vectors, targets.TARGETS[tiles].lanes(np.dtype("f")))
+    monkeypatch.setattr(microkernel, "choose", lambda *_: shape)
+    traced = graphs.trace(lambda a, b, c: ops.relu(a @ b + c), ("m", "k"), ("k", "n"), ("n",))
+    engine = graphs.build(traced, tiles)
+    for m in [*range(2 * tile.rows + 2), 145]:
+        for n in around(shape.lanes, shape.width, 2 * shape.width):
+            for k in (0, 1, 3, 4, 5, 9):
+                graphs.agree(
+                    traced, engine, graphs.random(m, k), graphs.random(k, n), graphs.random(n)
+                )
+    for m, n in zip(around(tile.rows), around(shape.width), strict=True):
+        graphs.check(lambda a, n=n: a @ weight(7, n), graphs.random(m, 7), tiles=tiles)
+
+
+@every_table
+def test_matmul_that_streams_its_weights(tiles):
+    traced = graphs.trace(lambda a: a @ weight(700, 130), ("b", "m", 700))
+    engine = graphs.build(traced, tiles)
+    for rows in [(1, 1), (1, 143), (3, 48), (2, 151)]:
+        graphs.agree(traced, engine, graphs.random(*rows, 700))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "int32", "int64", "uint8"])
+def test_matmul_in_other_types(dtype):
+    a, b = (abs(graphs.random(*shape) * 9).astype(dtype) for shape in [(2, 7, 11), (2, 11, 19)])
+    graphs.check(ops.matmul, a, b, tolerance=1e-3 if dtype == "float16" else 1e-12)
+
+
+CONVOLUTIONS = {
+    "pointwise": (24, 20, 1, [Window(1)] * 2),
+    "strided pointwise": (16, 16, 1, [Window(1, 2)] * 2),
+    "strided": (9, 33, 1, [Window(3, 2, 1, 1, 0), Window(3, 2, 1, 0, 2)]),
+    "few channels": (3, 17, 1, [Window(7, 2, 1, 3, 3)] * 2),
+    "few filters": (16, 3, 1, [Window(9, 1, 1, 4, 4)] * 2),
+    "few of both": (3, 16, 1, [Window(5, 1, 1, 2, 2)] * 2),
+    "one filter": (8, 1, 1, [Window(7, 1, 1, 3, 3)]),
+    "many taps": (9, 8, 1, [Window(9, 2, 1, 4, 4)] * 2),
+    "dilated": (10, 16, 1, [Window(3, 1, 3, 3, 3), Window(2, 1, 2, 2, 0)]),
+    "grouped": (18, 10, 2, [Window(3, 1, 1, 1, 1)] * 2),
+    "depthwise": (43, 43, 43, [Window(3, 1, 1, 1, 1)] * 2),
+    "depthwise, strided": (32, 32, 32, [Window(5, 2, 1, 2, 2)] * 2),
+    "depthwise, dilated": (16, 16, 16, [Window(3, 1, 9, 9, 9)]),
+    "depthwise, doubled": (8, 16, 8, [Window(3, 1, 1, 1, 1)] * 2),
+    "three axes": (8, 16, 1, [Window(2, 1, 1, 1, 0)] * 3),
+    "winograd": (32, 40, 1, [Window(3, 1, 1, 1, 1)] * 2),
+    "winograd, 5 by 2": (36, 64, 1, [Window(5, 1, 1, 4, 0), Window(2, 1, 1, 0, 1)]),
+    "winograd, dilated": (64, 64, 1, [Window(5, 1, 3, 6, 6)]),
+    "winograd, long": (64, 64, 1, [Window(11, 1, 2, 10, 10)]),
+}
+
+
+@every_table
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution(name, tiles):
+    channels, filters, groups, sliding = CONVOLUTIONS[name]
+    w, bias = (
+        weight(filters, channels // groups, *(s.size for s in sliding)),
+        weight(filters, *[1] * len(sliding)),
+    )
+    space = ("h", "w", "d")[: len(sliding)]
+    traced = graphs.trace(
+        lambda x: ops.relu(ops.conv(x, w, sliding, groups) + bias), ("n", channels, *space)
+    )
+    engine = graphs.build(traced, tiles)
+    if name in ("winograd", "winograd, dilated"):
+        assert "winogradconv" in graphs.kinds(engine)
+    for batch, *sizes in [
+        (0, 3, 3, 3),
+        (1, 2, 2, 2),
+        (2, 4, 5, 3),
+        (1, 7, 12, 2),
+        (3, 37, 13, 1),
+        (1, 8, 33, 1),
+    ]:
+        graphs.agree(
+            traced, engine, graphs.random(batch, channels, *sizes[: len(space)]), tolerance=2e-5
+        )
+
+
+@pytest.mark.parametrize("outlier", [1e8, -3e37, np.inf, np.nan])
+@pytest.mark.parametrize("background", [1.0, 0.0, 1e-12])
+def test_winograd_keeps_an_outlier_from_its_neighbours(outlier, background):
+    w = ops.constant(abs(graphs.random(32, 32, 3, 3)))
+    traced = graphs.trace(lambda x: ops.conv(x, w, [Window(3, 1, 1, 1, 1)] * 2), (1, 32, 30, 30))
+    engine = graphs.build(traced)
+    assert "winogradconv" in graphs.kinds(engine)
+    x = np.full((1, 32, 30, 30), background, np.float32)
+    for channel, row, column in [(0, 0, 0), (31, 9, 10), (7, 16, 21), (9, 29, 7), (3, 23, 28)]:
+        x[0, channel, row, column] = outlier * (background or 1)
+    np.testing.assert_allclose(engine.run(x)["y0"], graph.evaluate(traced, [x])[0], rtol=1e-4)
+
+
+def attention(q, k, v, mask):
+    return ops.softmax(q @ ops.move_axis(k, -1, -2) * 0.3 + mask) @ v
+
+
+@every_table
+def test_attention(tiles):
+    traced = graphs.trace(
+        attention, ("b", 2, "m", 9), ("b", 2, "n", 9), ("b", 2, "n", 21), ("b", 1, "m", "n")
+    )
+    engine = graphs.build(traced, tiles)
+    assert "packedattention" in graphs.kinds(engine)
+    for m in (0, 1, 2, 3, 5, 6, 7, 13, 23, 24, 25):
+        for n in around(1, 4, 8, 16, 64):
+            shapes = [(2, 2, m, 9), (2, 2, n, 9), (2, 2, n, 21), (2, 1, m, n)]
+            graphs.agree(traced, engine, *(graphs.random(*s, seed=i) for i, s in enumerate(shapes)))
+
+
+@pytest.mark.parametrize("keys", [1, 11])
+@pytest.mark.parametrize("zeroes_nan", [False, True])
+def test_attention_with_a_fully_masked_row(zeroes_nan, keys):
+    def body(q, k, v, mask):
+        weights = ops.softmax(q @ k + mask)
+        return (ops.where(ops.is_nan(weights), 0, weights) if zeroes_nan else weights) @ v
+
+    mask = np.zeros((7, keys), np.float32)
+    mask[2], mask[3, 1:], mask[4] = -np.inf, -np.inf, np.finfo("f").min
+    graphs.check(body, graphs.random(7, 4), graphs.random(4, keys), graphs.random(keys, 5), mask)
+
+
+@every_table
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_around_every_vector_width(tiles, axis):
+    def body(x):
+        return ops.softmax(x, axis), ops.standardize(x, axis, 1e-5), ops.reduce_min(x, axis), x * 2
+
+    traced = graphs.trace(body, ("m", "n"))
+    engine = graphs.build(traced, tiles)
+    for n in around(1, 4, 8, 16, 32, 64, 80, 2048):
+        graphs.agree(traced, engine, graphs.random(3, n))
+
+
+@pytest.mark.parametrize("count", [0, 1, 5, 40])
+@pytest.mark.parametrize("descending", [False, True])
+def test_sort_is_stable_with_nan_greatest(count, descending):
+    x = np.round(graphs.random(3, 40) * 2)
+    x[1, [3, 20]] = np.nan
+    graphs.check(lambda x: ops.argsort(x, 1, descending, count), x)
+
+
+def test_a_long_sum_stays_accurate():
+    graphs.check(ops.reduce_sum, np.full(3_000_000, 0.1, np.float32), tolerance=2e-6)

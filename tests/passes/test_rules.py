@@ -1,0 +1,138 @@
+"""Each rule: a small graph, the nodes that remain, and equal numbers."""
+
+import numpy as np
+import pytest
+
+import firesteel as fs
+from firesteel import graph, ops, passes
+from firesteel.ops import Window
+from tests import graphs
+
+SPECIAL = np.array([0.0, -0.0, 1.5, -2.0, np.inf, -np.inf, np.nan, 1e-40], np.float32)
+W = ops.constant(graphs.random(4, 3, 3, 3))
+SAME = [Window(3, before=1, after=1)] * 2
+
+
+def remaining(function, *inputs):
+    traced = graphs.trace(function, *((x.dtype, x.shape) for x in inputs))
+    optimized = passes.optimize(traced)
+    graph.check(optimized)
+    for got, wanted in zip(*(graph.evaluate(g, inputs) for g in (optimized, traced)), strict=True):
+        graphs.assert_same(got, wanted)
+        np.testing.assert_array_equal(np.signbit(got[wanted == 0]), np.signbit(wanted[wanted == 0]))
+    return graphs.primitives(optimized)
+
+
+def by_channel(seed):
+    return ops.constant(graphs.random(4, 1, 1, seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("function", "nodes"),
+    [
+        (lambda x: 1 * (x / 1) - 0, []),
+        (lambda x: x + 0, ["add"]),  # It turns -0.0 into 0.0.
+        (lambda x: x * 0, ["mul"]),
+        (lambda x: 1 / x, ["div"]),
+        (lambda x: x / 8, ["mul"]),
+        (lambda x: x / 3, ["div"]),
+        (lambda x: x**3, ["mul", "mul"]),
+        (lambda x: x**2.5, ["pow"]),
+        (lambda x: ops.where(ops.constant(False), -x, x), []),
+        (lambda x: ops.cast(ops.cast(x, "float64"), "float32"), []),
+        (lambda x: ops.cast(ops.cast(x, "float16"), "float32"), ["cast", "cast"]),
+        (lambda x: ops.cast(ops.cast(x, "int32"), "float32"), ["cast", "cast"]),
+    ],
+)
+def test_algebra(function, nodes):
+    assert remaining(function, SPECIAL) == nodes
+
+
+def test_a_square_root_keeps_the_special_cases_of_pow():
+    traced = passes.optimize(graphs.trace(lambda x: x**0.5, (4,)))
+    assert "pow" not in graphs.primitives(traced)
+    (y,) = graph.evaluate(traced, [np.array([4, -0.0, -np.inf, -1], "f")])
+    np.testing.assert_array_equal(y, [2, 0, np.inf, np.nan])
+    assert not np.signbit(y[1])
+
+
+def test_int64_through_float64_is_not_exact():
+    x = np.array([2**53 + 1])
+    assert remaining(lambda x: ops.cast(ops.cast(x, "float64"), "int64"), x) == ["cast", "cast"]
+
+
+def test_a_batch_norm_folds_into_the_convolution():
+    def body(x):
+        return (ops.conv(x, W, SAME) + by_channel(0) - by_channel(1)) / by_channel(2) * by_channel(
+            3
+        ) + by_channel(4)
+
+    assert remaining(body, graphs.random(2, 3, 5, 5)) == ["Conv", "add"]
+
+
+def test_a_convolution_with_another_reader_is_not_repeated():
+    def body(x):
+        y = ops.conv(x, W, SAME)
+        return y * by_channel(0), y
+
+    assert remaining(body, graphs.random(1, 3, 5, 5)) == ["Conv", "mul"]
+
+
+def test_a_scale_along_the_width_stays():
+    scale = ops.constant(graphs.random(4))
+    assert remaining(lambda x: ops.conv(x, W, SAME) * scale, graphs.random(1, 3, 4, 4)) == [
+        "Conv",
+        "mul",
+    ]
+
+
+def test_an_infinite_scale_stays():
+    assert remaining(lambda x: ops.conv(x, W, SAME) * np.inf, graphs.random(1, 3, 4, 4)) == [
+        "Conv",
+        "mul",
+    ]
+
+
+@pytest.mark.parametrize(("fill", "nodes"), [(0, ["Conv"]), (1, ["Pad", "Conv"])])
+def test_only_zero_padding_folds(fill, nodes):
+    def body(x):
+        return ops.conv(ops.pad(x, (0, 0, 1, 2), (0, 0, 0, 3), fill), W, SAME)
+
+    assert remaining(body, graphs.random(1, 3, 5, 5)) == nodes
+
+
+QKV = [graphs.random(2, 3, *shape, seed=n) for n, shape in enumerate([(5, 8), (8, 6), (6, 4)])]
+
+
+def test_attention_takes_any_work_on_its_scores():
+    def body(q, k, v, mask):
+        return ops.softmax(ops.where(mask, ops.tanh(q @ k * 0.3), -1e4)) @ v
+
+    assert remaining(body, *QKV, graphs.random(2, 1, 1, 6) > 0) == ["Attention"]
+
+
+def test_attention_is_found_through_reshapes_of_the_heads():
+    def body(q, k, v, bias):
+        q, k, v = (ops.reshape(x, (6, *x.shape[2:])) for x in (q, k, v))
+        scores = ops.reshape(q @ k, (2, 3, 5, 6)) + bias
+        return ops.reshape(ops.softmax(scores), (6, 5, 6)) @ v
+
+    assert remaining(body, *QKV, graphs.random(3, 5, 6)) == ["Attention"]
+
+
+def test_a_softmax_along_another_axis_is_not_attention():
+    assert "Attention" not in remaining(lambda q, k, v: ops.softmax(q @ k, -2) @ v, *QKV)
+
+
+def test_long_reductions_are_split():
+    assert (
+        remaining(lambda x: ops.reduce_sum(x, (1, 2)), graphs.random(2, 100, 100)) == ["Reduce"] * 2
+    )
+    assert remaining(ops.reduce_max, -abs(graphs.random(100_001))) == ["Pad", "Reduce", "Reduce"]
+
+
+def test_a_pass_can_be_skipped_by_name():
+    traced = graphs.trace(lambda x: x**2, (3,))
+    assert graphs.primitives(passes.optimize(traced, ["powers"])) == ["pow"]
+    with pytest.raises(fs.OptionError, match=r"no pass 'power'.*powers"):
+        passes.optimize(traced, ["power"])
