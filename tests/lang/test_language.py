@@ -25,7 +25,7 @@ def run(function, array, n):
 def collatz(_, n):
     steps = 0
     while n != 1:
-        if n % 2 == 0:
+        if n % 2 == 0:  # noqa: SIM108
             following = n // 2
         else:
             following = 3 * n + 1

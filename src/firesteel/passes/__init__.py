@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from firesteel.errors import OptionError
 from firesteel.graph import Graph, Rule, rewrite
-from firesteel.passes import algebra, attention, convolutions, reductions, rows
+from firesteel.passes import algebra, attention, convolutions, reductions, rows, scaling
 
 
 def _local(rule: Rule) -> Callable[[Graph], Rule]:
@@ -21,6 +21,7 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
         "fold-padding": _local(convolutions.fold_padding),
         "fold-scales": _local(convolutions.fold_scales),
     },
+    {"merge-factors": scaling.merge_factors},
     {"unread-rows": rows.only_those_read},
     {"attention": _local(attention.fuse)},
     {"split-reductions": _local(reductions.split)},

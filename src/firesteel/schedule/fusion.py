@@ -71,7 +71,12 @@ class Fuser:
         backwards: list[Sequence[Any]] = []
         for value, buffer in zip(graph.outputs, results, strict=True):
             # A loop's result buffer moves as it grows, so nothing else may read from it.
-            if value in own and not self.storage.buffers[value] and buffer.offset == 0:
+            if (
+                value in own
+                and not is_constant(value)
+                and not self.storage.buffers[value]
+                and buffer.offset == 0
+            ):
                 self.storage.buffers[value].append(buffer)
             else:
                 backwards.append([self._store(graph, value, buffer)])
@@ -83,7 +88,7 @@ class Fuser:
 
     def _copies(self, scope: Graph, values: Sequence[Value]) -> list[Group]:
         copies = []
-        for value in values:
+        for value in itertools.filterfalse(is_constant, values):
             for buffer in self.storage.buffers[value][1:]:
                 axes = symbolic.axes(value.shape)
                 copies.append(Group(scope, buffer, axes, axes))
@@ -148,6 +153,8 @@ class Fuser:
             case Loop():
                 return self._loop(scope, node, primitive)
         (value,) = node.outputs
+        if is_constant(value):
+            return []
         reads = self.reads.pop(value, {})
         if not self.storage.buffers[value]:
             if not reads or self._repeats(scope, node, reads):

@@ -21,7 +21,8 @@ class InPlace:
 
 
 def is_constant(value: Value) -> bool:
-    return value.node is None and value.data is not None
+    """Whether its buffers, if it needs any, are among the engine's weights."""
+    return value.data is not None
 
 
 def row_major(value: Value, **where: Any) -> Buffer:

@@ -1,19 +1,10 @@
-"""LLVM IR to object code, in worker processes when there is enough of it.
+"""LLVM IR to object code, in several processes when there is enough of it."""
 
-LLVM holds a lock that keeps threads from working in parallel, and a fork can inherit it. So each
-worker is a new interpreter that runs this file alone, and imports nothing else of ours.
-"""
-
-import contextlib
 import functools
-import os
-import pickle
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from firesteel.backends import workers
 
 # A worker takes as long to start as about this much IR takes to compile.
 _BYTES_PER_WORKER = 150_000
@@ -56,47 +47,10 @@ def assemble_all(
     sources: Sequence[str], machine: Machine, done: Callable[[int], None] = lambda _: None
 ) -> list[bytes]:
     """The object code of each source. `done` hears how many are finished."""
-    cores = len(os.sched_getaffinity(0))
-    workers = min(cores, len(sources), sum(map(len, sources)) // _BYTES_PER_WORKER) - 1
-    waiting = sorted(range(len(sources)), key=lambda n: len(sources[n]))
-    objects, lock = [b""] * len(sources), threading.Lock()
-
-    def take() -> Iterator[int]:
-        while True:
-            with lock:
-                if not waiting:
-                    return
-                n = waiting.pop()
-            yield n
-            done(sum(map(bool, objects)))
-
-    def supervise() -> None:
-        command = [sys.executable, "-P", __file__]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
-            assert worker.stdin and worker.stdout
-            for n in take():
-                pickle.dump((sources[n], machine), worker.stdin)
-                worker.stdin.flush()
-                objects[n] = pickle.load(worker.stdout)
-
-    with ThreadPoolExecutor(max(workers, 1)) as threads:
-        supervisors = [threads.submit(supervise) for _ in range(workers)]
-        try:
-            for n in take():
-                objects[n] = assemble(sources[n], machine)
-        finally:
-            waiting.clear()
-        for supervisor in supervisors:
-            supervisor.result()
-    return objects
-
-
-def _serve() -> None:
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            pickle.dump(assemble(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+    longest_first = sorted(set(sources), key=len, reverse=True)
+    processes = sum(map(len, sources)) // _BYTES_PER_WORKER
+    objects = workers.run_all(
+        functools.partial(assemble, machine=machine), longest_first, processes, done
+    )
+    by_source = dict(zip(longest_first, objects, strict=True))
+    return [by_source[source] for source in sources]

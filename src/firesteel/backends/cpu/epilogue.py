@@ -16,7 +16,7 @@ Read: TypeAlias = Callable[[Any, int], Number]
 """`read(offset, lanes)` gives the sums of some of one row's columns."""
 
 # An epilogue this costly is a long chain, and runs on several vectors at once to fill the core.
-_LONG_CHAIN = 16
+_LONG_CHAIN = 8
 _CHAINS = 4
 
 

@@ -72,7 +72,13 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target) -> Value:
     if conv.groups > 1 and w.shape[1] == 1:
         result = depthwise.lower(conv, x, w)
         return convolutions.depthwise(conv, x, w) if result is None else result
-    if conv.groups == 1 and w.dtype == dtypes.FLOAT32 and w.data is not None and w.size != 0:
+    if (
+        conv.groups == 1
+        and w.dtype == dtypes.FLOAT32
+        and w.data is not None
+        and w.node is None
+        and w.size != 0
+    ):
         if (result := _with_fewer_products(conv, x, w, target)) is not None:
             return result
     taps = math.prod(window.size for window in conv.windows)

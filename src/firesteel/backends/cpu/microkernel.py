@@ -61,7 +61,6 @@ class Shape:
 
 def choose(target: Target, dtype: np.dtype, columns: Dim) -> Shape:
     """The tile that takes the fewest cycles for a row of this many columns."""
-    lanes = target.lanes(dtype)
 
     def cycles(shape: Shape) -> float:
         # Two multiply-adds and two loads issue in a cycle, and a sum takes four.
@@ -70,7 +69,7 @@ def choose(target: Target, dtype: np.dtype, columns: Dim) -> Shape:
         traffic = 1 + 0.25 / shape.rows
         return -(-max(symbolic.hint(columns), 1) // shape.width) * step / shape.rows * traffic
 
-    shapes = [Shape(tile.rows, tile.vectors, lanes) for tile in target.tiles]
+    shapes = [Shape(tile.rows, tile.vectors, target.lanes(dtype)) for tile in target.tiles]
     best = min(shapes, key=cycles)
     return shapes[0] if cycles(shapes[0]) <= 1.05 * cycles(best) else best
 

@@ -17,7 +17,7 @@ from firesteel.symbolic import Shape
 
 @dataclass(frozen=True)
 class Cells:
-    """A cell has `side` output pixels along each axis with taps, and the inputs that they step over."""
+    """A cell has `side` outputs along each axis with taps, and the inputs that they step over."""
 
     original: Conv
     side: int

@@ -30,7 +30,7 @@ from firesteel.symbolic import Dim
 MAX_PADDED_TAPS = 63
 """Which taps of a row fall in the padding is one word of bits."""
 # Weights up to this size stay in the second-level cache while rows stream past them.
-_RESIDENT_BYTES = 192 * 1024
+RESIDENT_BYTES = 192 * 1024
 # Otherwise this many rows share one trip of the weights from memory.
 _STREAMING_ROWS = 144
 _TASK_CYCLES = 20_000
@@ -184,7 +184,7 @@ def _generate(p: _Problem, target: Target) -> Dim:
     panel_bytes = max(symbolic.hint(p.depth) * p.taps, 1) * p.tile.width * p.left.dtype.itemsize
     panels = max(symbolic.hint(symbolic.ceil_div(p.columns, p.tile.width)), 1)
     tile_cycles = panel_bytes * p.tile.rows // (2 * target.vector_bytes) + 50
-    is_resident = panel_bytes * panels <= _RESIDENT_BYTES
+    is_resident = panel_bytes * panels <= RESIDENT_BYTES
     if is_resident:
         tiles = min(max(_TASK_CYCLES // (tile_cycles * panels), 2), 16)
     else:

@@ -24,7 +24,6 @@ class Target:
     architecture: str
     features: tuple[str, ...]  # LLVM's names for what a machine must have.
     vector_bytes: int
-    registers: int
     tiles: tuple[Tile, ...]  # Best first. The others serve outputs that it would pad too much.
     converts_float16: bool = True
 
@@ -43,18 +42,15 @@ _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
 # A tile needs a register for each sum, one for each vector of weights, and one for the broadcast.
+# It needs a spare one too: with 4 by 3 on AVX2, LLVM spills a sum and the speed halves.
 TARGETS = {
     target.name: target
     for target in (
-        Target(
-            "x86-64-v4", "x86_64", _V4, 64, 32, (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1))
-        ),
-        Target("x86-64-v3", "x86_64", _V3, 32, 16, (Tile(6, 2), Tile(4, 3), Tile(8, 1))),
+        Target("x86-64-v4", "x86_64", _V4, 64, (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1))),
+        Target("x86-64-v3", "x86_64", _V3, 32, (Tile(6, 2), Tile(3, 3), Tile(8, 1))),
         # The portable row. With no fused multiply-add, each product takes a register too.
-        Target(
-            "x86-64-v2", "x86_64", _V2, 16, 16, (Tile(5, 2), Tile(8, 1)), converts_float16=False
-        ),
-        Target("aarch64", "aarch64", ("neon",), 16, 32, (Tile(6, 4), Tile(8, 3), Tile(12, 1))),
+        Target("x86-64-v2", "x86_64", _V2, 16, (Tile(5, 2), Tile(8, 1)), converts_float16=False),
+        Target("aarch64", "aarch64", ("neon",), 16, (Tile(6, 4), Tile(8, 3), Tile(12, 1))),
     )
 }
 

@@ -24,7 +24,7 @@ from firesteel import lang, ops, symbolic
 from firesteel.backends.cpu import microkernel, toom_cook
 from firesteel.backends.cpu.elements import Scope
 from firesteel.backends.cpu.epilogue import Epilogue
-from firesteel.backends.cpu.product import PackedConv, pack_filters
+from firesteel.backends.cpu.product import RESIDENT_BYTES, PackedConv, lower_matmul, pack_filters
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.toom_cook import Transform
 from firesteel.dtypes import FLOAT32, INT32, INT64
@@ -39,6 +39,8 @@ Transforms: TypeAlias = tuple[Transform, ...]
 
 # This many patches share one trip of the transformed filters through the cache.
 _BLOCK_PATCHES = 24
+# If the filters stay in the second-level cache anyway, this many keep the products in the first.
+_FEW_PATCHES = 8
 _PREFETCH_SHARES = 2
 # A patch is computed directly if an input is 2**8 times the largest that some output sees, or if
 # a transform could overflow. Both are compared on the bits of magnitudes.
@@ -108,7 +110,10 @@ def lower(conv: Conv, x: Value, w: Value, transforms: Transforms, target: Target
     packed = pack_filters(w, 1, tile.width)
     matrix = functools.reduce(np.kron, (transform.for_filters for transform in transforms))
     by_tap = ops.reshape(packed, (-1, matrix.shape[1], channels * tile.width))
-    transformed = ops.constant(matrix, FLOAT32) @ by_tap
+    left = ops.broadcast_to(ops.constant(matrix, FLOAT32), (by_tap.shape[0], *matrix.shape))
+    transformed = left @ by_tap
+    if transformed.data is None:  # It is too large to fold.
+        transformed = lower_matmul(left, by_tap, target)
     return emit(
         primitive, x, packed, ops.reshape(transformed, (-1, primitive.points, channels, tile.width))
     )
@@ -173,7 +178,10 @@ class _Generator:
         self.position = symbolic.axes((self.x.shape[0], self.filters, *self.places), "at")
         self.epilogue = Epilogue(spec, self.position, self.position[1], self.tile.lanes)
 
-        self.block_tiles = max(_BLOCK_PATCHES // self.tile.rows, 1)
+        is_resident = 4 * self.points * self.channels * self.filters <= RESIDENT_BYTES
+        self.block_tiles = max(
+            (_FEW_PATCHES if is_resident else _BLOCK_PATCHES) // self.tile.rows, 1
+        )
         rows = self.block_tiles * self.tile.rows + 1  # A partial tile may store one row too many.
         # The extra line keeps the points of one patch from falling in the same cache set.
         self.input_stride = rows * self.channels + lang.CACHE_LINE // 4
