@@ -48,6 +48,11 @@ def test_names_may_hold_any_separator(firesteel, saved):
     onnx_models.assert_close(np.load("out.npz")[end], np.array([[1.0, 2, 3]]))
 
 
+def test_float_means_what_it_does_in_onnx(firesteel, samples):
+    report = firesteel("inspect", samples("lookup.onnx"), "--dtype", "count=FLOAT", "--json").json
+    assert report["outputs"][1]["dtype"] == "float32"
+
+
 def test_a_constant_from_a_file(firesteel, samples, x):
     firesteel("build", samples("scale.onnx"), "-o", "a.engine", "--constant", "x=x.npy")
     np.testing.assert_array_equal(fs.load("a.engine").run([1])["y"], np.maximum(x, 0))
@@ -80,6 +85,8 @@ def test_host_operators_are_listed_or_refused(firesteel, samples):
         (["--shape", "1,3"], "NAME=SIZES"),
         (["--shape", "x=1,3", "--shape", "x=2,3"], "twice"),
         (["--dtype", "x=real"], "unknown type 'real'"),
+        (["--dtype", "x=i8"], "such as uint8"),
+        (["--dtype", "x=(1,"], "such as uint8"),
         (["--constant", "2"], "NAME=VALUE"),
         (["--constant", "factor=1,2"], "has shape [2]"),
         (["--constant", "factor=absent.npy"], "No such file"),
@@ -113,7 +120,7 @@ def test_bad_models_leave_the_old_output(firesteel, samples):
 
 
 @pytest.mark.usefixtures("no_compiler")
-@pytest.mark.parametrize("output", [".", "absent/a.engine", "file/a.engine", "a" * 300])
+@pytest.mark.parametrize("output", [".", "new/", "absent/a.engine", "file/a.engine", "a" * 300])
 def test_an_unwritable_output_is_reported_first(firesteel, samples, output):
     Path("file").touch()
     assert "cannot write" in firesteel.error("build", samples("scale.onnx"), "-o", output)

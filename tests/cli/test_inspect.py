@@ -54,6 +54,7 @@ def test_bad_options(firesteel, samples):
     assert "need the model" in firesteel.error(
         "inspect", samples("scale.engine"), "--stage", "plan"
     )
+    assert "'join'" in firesteel.error("inspect", samples("text.onnx"), "--no-host-operators")
     assert "No such file" in firesteel.error("inspect", "absent")
 
 

@@ -1,3 +1,4 @@
+import os
 import platform
 from pathlib import Path
 
@@ -38,6 +39,13 @@ def test_one_output_as_npy(firesteel, samples, x):
     np.testing.assert_array_equal(np.load("y.npy"), -x)
     inputs = ["-i", "1", "-i", "1"]
     assert "Use .npz" in firesteel.error("run", samples("lookup.engine"), *inputs, "-o", "y.npy")
+
+
+@pytest.mark.usefixtures("x")
+def test_other_outputs(firesteel, samples):
+    run = ["run", samples("fixed.engine"), "-i", "x.npy", "-o"]
+    firesteel(*run, os.devnull)
+    assert ".npz or a .npy" in firesteel.error(*run, "y.json")
 
 
 def test_summaries(firesteel, samples):

@@ -8,7 +8,7 @@ import typer
 
 from firesteel.cli import description, options, terminal, values
 from firesteel.cli.building import Recipe, takes_recipe
-from firesteel.cli.destinations import check_destination
+from firesteel.cli.destinations import check_destination, file_path
 from firesteel.errors import FileError, ModelError
 
 
@@ -17,14 +17,17 @@ def command(
     recipe: Recipe,
     model: options.ModelPath,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="ENGINE", help="The file to write.")
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="ENGINE", parser=file_path, help="The file to write."
+        ),
     ],
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print no summary.")] = False,
 ) -> None:
     """Compile a model into an engine file."""
     start = time.perf_counter()
     check_destination(output, [model, *values.paths(recipe.pins())])
-    if model.is_file() and description.is_engine(model):
+    if description.is_engine(model):
         raise ModelError(f"{str(model)!r} is already an engine. Give the model that it came from")
     if output.suffix.lower() == ".onnx":
         raise FileError(f"an engine is not an ONNX file: give {str(output)!r} another ending")

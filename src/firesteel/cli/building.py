@@ -14,6 +14,8 @@ import firesteel as fs
 from firesteel.cli import shapes, terminal, values
 
 _READING, _COMPILING = "Reading the model", "Compiling"
+# To NumPy, "float" has 64 bits, and to ONNX it has 32.
+_TYPE_NAMES = {"float": "float32", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _Texts = list[str] | None
 
 
@@ -98,6 +100,10 @@ class Recipe:
     def is_default(self) -> bool:
         return not any(dataclasses.astuple(self))
 
+    @property
+    def only_reads(self) -> bool:
+        return self.compiling() == Recipe().compiling()
+
     def pins(self) -> list[values.Assignment]:
         return list(map(values.assignment, self.constants or ()))
 
@@ -113,9 +119,10 @@ class Recipe:
 
     def reading(self) -> dict[str, Any]:
         """The keywords of `fs.read`."""
+        types = shapes.pairs(self.dtypes, "--dtype", "NAME=TYPE, such as x=uint8")
         return {
             "shapes": shapes.shapes(self.shapes),
-            "dtypes": shapes.pairs(self.dtypes, "--dtype", "NAME=TYPE, such as x=uint8"),
+            "dtypes": {name: _element_type(text) for name, text in types.items()},
             "constants": self.pinned(),
             "inputs": self.cut_inputs or None,
             "outputs": self.cut_outputs or None,
@@ -134,6 +141,14 @@ class Recipe:
         keywords = self.reading() | self.compiling()
         with terminal.progress_bar() as progress:
             return fs.build(model, progress=progress, **keywords)
+
+
+def _element_type(text: str) -> str:
+    name = _TYPE_NAMES.get(text.lower(), text.lower())
+    # NumPy also reads lists of fields, and codes such as "i8", which has 64 bits.
+    if not name.isidentifier() or len(name) < len("int8"):
+        raise fs.OptionError(f"--dtype takes a type such as uint8, int32 or float16, not {text!r}")
+    return name
 
 
 def _listed(texts: _Texts) -> list[str]:

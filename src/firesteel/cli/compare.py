@@ -75,9 +75,18 @@ def command(
         print(end="", flush=True)  # In a log, the verdict follows the table.
         failures.stop(
             f"{passes.count(False)} of {len(passes)} outputs differ from ONNX Runtime's by more "
-            f"than the tolerance of {tolerance:g}",
+            f"than the tolerance of {tolerance:g}{_caveats(engine, sample)}",
             failures.OUTPUTS_DIFFER,
         )
+
+
+def _caveats(engine: "fs.Engine", sample: samples.Sample) -> str:
+    text = ""
+    if engine.program.uses_seed:
+        text += "\nThe model draws random numbers, which differ unless its inputs turn them off."
+    if sample.made_up:
+        text += "\nA model may magnify rounding on made-up inputs. Try real ones, with --input."
+    return text
 
 
 def _row(difference: Difference, passes: bool, tolerance: float) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """What there is to say about an engine or a model, as text."""
 
+import stat
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from firesteel.format.manifest import TensorSpec
 
 def is_engine(path: Path) -> bool:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # A pipe cannot give its first bytes twice.
+            return False
         with path.open("rb") as file:
             return file.read(len(container.MAGIC)) == container.MAGIC
     except OSError as error:

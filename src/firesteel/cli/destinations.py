@@ -8,6 +8,13 @@ from pathlib import Path
 from firesteel.errors import FileError
 
 
+def file_path(text: str) -> Path:
+    """`Path` alone would make the folder "out/" the file "out"."""
+    if str(text).endswith("/"):
+        raise FileError(f"cannot write {text!r}: it is a folder. Give the name of a file")
+    return Path(text)
+
+
 def check_destination(path: Path, sources: Iterable[Path] = ()) -> None:
     """Raise unless `path` can be written, and is none of the files that the command reads."""
     refusal = f"cannot write {str(path)!r}"

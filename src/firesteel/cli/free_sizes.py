@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import firesteel as fs
@@ -13,6 +16,13 @@ from firesteel.format.manifest import TensorSpec
 # Tried where the model refuses a usual size, as for a free axis that must hold 3 channels.
 _OTHER_SIZES = (1, 3, 128, 224, 256, 512, 64, 32, 48, 80, 16, 8, 4, 2, 384, 640, 768, 1024, 0)
 _MOST_TRIES = 20_000
+_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
 
 
 def asked(texts: Sequence[str] | None, specs: Sequence[TensorSpec]) -> dict[str, int]:
@@ -81,7 +91,8 @@ def candidates(
             has_any = True
             yield found
     if not has_any:
-        advice = f" (the sizes {usual} were made up: set them with --size)" if usual else ""
+        blamed = {name: n for name, n in usual.items() if name in str(refusal)}
+        advice = f" (the sizes {blamed} were made up: set them with --size)" if blamed else ""
         raise fs.ShapeError(f"{refusal}{advice}")
 
 
@@ -110,3 +121,23 @@ def _guesses(usual: dict[str, int]) -> Iterator[dict[str, int]]:
         for others in itertools.product(_OTHER_SIZES, repeat=count):
             for names in itertools.combinations(usual, count):
                 yield usual | dict(zip(names, others, strict=True))
+
+
+def filled_in(text: str, sizes: Mapping[str, int]) -> str:
+    """A type such as "float32[n, 2*n]", with each size worked out that `sizes` decide."""
+    for name in sorted(sizes, key=len, reverse=True):
+        text = re.sub(rf"(?<=[ \[(*-]){re.escape(name)}(?=[ \]),*])", str(sizes[name]), text)
+    try:
+        tree = _Folding().visit(ast.parse(text, mode="eval"))
+    except (SyntaxError, ArithmeticError, RecursionError):  # A size comes from data.
+        return text
+    return ast.unparse(tree)
+
+
+class _Folding(ast.NodeTransformer):
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.BinOp(ast.Constant(int(a)), kind, ast.Constant(int(b))):
+                if type(kind) in _ARITHMETIC:
+                    return ast.Constant(_ARITHMETIC[type(kind)](a, b))
+        return node

@@ -51,7 +51,7 @@ def command(
                 "--stage goes with none of --json, --kernels, --size, --refittable"
             )
         _stage(path, stage, recipe)
-    elif lists_kernels or sizes:
+    elif lists_kernels or sizes or not recipe.only_reads:
         _engine(recipe.build(path), sizes, lists_kernels, as_json)
     else:
         _model(path, recipe, as_json)

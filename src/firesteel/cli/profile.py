@@ -1,6 +1,5 @@
 """`firesteel profile`."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -61,7 +60,9 @@ def command(
         f"{_time(report['run_ms'])} each, of which {_time(report['kernel_ms'])} in kernels"
     )
     sizes_used = free_sizes.within(engine.inputs, sample.inputs)
-    kernel_rows = [x | {"detail": _with_sizes(x["detail"], sizes_used)} for x in report["kernels"]]
+    kernel_rows = [
+        x | {"detail": free_sizes.filled_in(x["detail"], sizes_used)} for x in report["kernels"]
+    ]
     _show_rows("Kernels", ("Result", "Kernel"), kernel_rows, top)
     _show_rows("Layers", ("Operators", "Layers"), report["layers"], top)
 
@@ -77,13 +78,6 @@ def _row(row: Timing, runs: int, total: float) -> dict[str, Any]:
         "min_ms": 1e3 * row.minimum,
         "max_ms": 1e3 * row.maximum,
     }
-
-
-def _with_sizes(result: str, sizes: dict[str, int]) -> str:
-    """A type, with each free size's name replaced by its value."""
-    for name in sorted(sizes, key=len, reverse=True):
-        result = re.sub(rf"(?<=[ \[(*-]){re.escape(name)}(?=[ \]),*])", str(sizes[name]), result)
-    return result
 
 
 def _time(milliseconds: float) -> str:

@@ -8,7 +8,7 @@ import typer
 
 import firesteel as fs
 from firesteel.cli import options, tensor_files, terminal, values
-from firesteel.cli.destinations import check_destination
+from firesteel.cli.destinations import check_destination, file_path
 
 _SHOWN_ELEMENTS = 8
 
@@ -22,6 +22,7 @@ def command(
             "--output",
             "-o",
             metavar="FILE",
+            parser=file_path,
             help="A .npz file for all outputs, or a .npy file for the only one. "
             "Without it, a summary is printed.",
         ),
@@ -33,6 +34,7 @@ def command(
     assignments = list(map(values.assignment, inputs or ()))
     if output:
         check_destination(output, [path, *values.paths(assignments)])
+        tensor_files.check_ending(output)
     engine = fs.load(path, device=device, threads=threads)
     outputs = engine.run(values.given_inputs(assignments, engine.inputs))
     if output:

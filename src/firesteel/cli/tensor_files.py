@@ -1,5 +1,6 @@
 """Tensors in .npy, .npz and ONNX .pb files. Nothing is ever pickled or unpickled."""
 
+import io
 import tokenize
 import zipfile
 import zlib
@@ -26,10 +27,11 @@ def read(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
             start = file.peek(len(npy.MAGIC_PREFIX))
+            # Both readers seek, which a pipe cannot.
             if start.startswith(npy.MAGIC_PREFIX):
-                return {"": _read_array(file)}
+                return {"": _read_array(io.BytesIO(file.read()))}
             if start.startswith(_ZIP_MAGIC):
-                return _read_archive(file)
+                return _read_archive(io.BytesIO(file.read()))
             if path.suffix.lower() == ".pb":
                 return _read_proto(file.read())
     except OSError as error:
@@ -86,24 +88,27 @@ def flattened(name: str, item: Any) -> Iterator[tuple[str, np.ndarray]]:
         yield name, array
 
 
+def check_ending(path: Path) -> None:
+    if path.suffix.lower() not in (".npz", ".npy", ""):
+        raise FileError(f"cannot write {str(path)!r}: outputs go in a .npz or a .npy file")
+
+
 def write(path: Path, outputs: Mapping[str, Any]) -> None:
     """Replace `path` at once: with the one output if it ends in .npy, or else with an archive."""
     arrays = [pair for name, item in outputs.items() for pair in flattened(name, item)]
     names = [name for name, _ in arrays]
-    if holds_one_array(path) and len(arrays) != 1:
-        raise FileError(f"a .npy file holds one array, and there are {len(arrays)}. Use .npz")
-    if len(set(names)) < len(names) or any("\0" in name for name in names):
+    content = io.BytesIO()  # The writers seek, which a pipe or a device cannot.
+    if path.suffix.lower() == ".npy":
+        if len(arrays) != 1:
+            raise FileError(f"a .npy file holds one array, and there are {len(arrays)}. Use .npz")
+        npy.write_array(content, arrays[0][1], allow_pickle=False)
+    elif len(set(names)) < len(names) or any("\0" in name for name in names):
         raise FileError(f"a .npz file cannot hold the names {names}")
-    with container.replacing(path) as file:
-        if holds_one_array(path):
-            npy.write_array(file, arrays[0][1], allow_pickle=False)
-            return
+    else:
         # `numpy.savez` takes names as keywords, and so refuses an output named "file".
-        with zipfile.ZipFile(file, "w") as archive:
+        with zipfile.ZipFile(content, "w") as archive:
             for name, array in arrays:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     npy.write_array(member, array, allow_pickle=False)
-
-
-def holds_one_array(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
+    with container.replacing(path) as file:
+        file.write(content.getbuffer())

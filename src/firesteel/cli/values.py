@@ -6,6 +6,7 @@ import ast
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +78,8 @@ class _Words(ast.NodeTransformer):
 def _inline(text: str) -> np.ndarray | None:
     """The array that `text` spells as JSON or Python would, if it does."""
     try:
-        literal = ast.literal_eval(_Words().visit(ast.parse(text.strip(), mode="eval")))
+        with warnings.catch_warnings(action="ignore"):  # A file's name may be dubious Python.
+            literal = ast.literal_eval(_Words().visit(ast.parse(text.strip(), mode="eval")))
         array = np.array(literal)
     except (SyntaxError, ValueError, TypeError, RecursionError):
         return None
