@@ -8,7 +8,7 @@ from typing import Any
 
 import firesteel
 from firesteel import graph as graphs
-from firesteel import ops, passes, symbolic
+from firesteel import ops, passes, quantize, symbolic
 from firesteel.backends.cpu import targets
 from firesteel.backends.cpu.backend import CpuBackend
 from firesteel.backends.program import Backend, Progress
@@ -37,6 +37,11 @@ class Options:
     skip_passes: Collection[str] = ()
     # Whether operators may run in Python, or the types of those that may.
     host_operators: bool | Collection[str] = True
+    tf32: bool = False  # On a GPU, float32 products may round their operands to 10 bits.
+    large_tensors: bool = False  # On a GPU, index with 64 bits, for 2**31 elements or more.
+    tune: Sequence[
+        Mapping[str, int]
+    ] = ()  # Free sizes at which to time tiles on this machine's GPU.
 
     @staticmethod
     def of(given: Options | Mapping[str, Any] | None) -> Options:
@@ -48,10 +53,18 @@ class Options:
         return Options(**(given or {}))
 
 
+@dataclass(frozen=True)
+class _Request:
+    options: Options
+    precision: str = "model"
+    refittable: bool = False
+
+
 def build(
     model: Any,
     *,
     target: str | Sequence[str] = "host",
+    precision: str = "model",
     refittable: bool = False,
     options: Options | Mapping[str, Any] | None = None,
     progress: Progress = lambda stage, done, total: None,
@@ -62,14 +75,15 @@ def build(
     With several targets the engine holds a program for each, and `load` takes the best that its
     machine can run.
     """
-    chosen = Options.of(options)
-    backends = dict.fromkeys(map(_backend, [target] if isinstance(target, str) else target))
+    request = _Request(Options.of(options), precision, refittable)
+    names = [target] if isinstance(target, str) else target
+    backends = dict.fromkeys(_backend(name, request.options) for name in names)
     if not backends:
         raise OptionError("give at least one target")
     progress("reading", 0, 1)
     network = _network(model, reading)
-    _refuse_host_operators(network.graph, chosen.host_operators)
-    image = _compile(network, backends, chosen, refittable, progress)
+    _refuse_host_operators(network.graph, request.options.host_operators)
+    image = _compile(network, backends, request, progress)
     if refittable and not isinstance(model, Network):
         _, frozen = onnx_weights.split(model, refit.weights(image))
         image = replace(image, manifest=replace(image.manifest, frozen=frozen))
@@ -79,23 +93,22 @@ def build(
 def _compile(
     network: Network,
     backends: Collection[Backend],
-    options: Options,
-    refittable: bool,
+    request: _Request,
     progress: Progress,
 ) -> container.Image:
     programs, sections = [], {}
     for backend in backends:
-        stages = _stages(network.graph, backend, options, refittable)
+        stages = _stages(network.graph, backend, request)
         for n, (_, result) in enumerate(stages):  # noqa: B007
             progress("optimizing", n + 1, len(STAGES))
         assert isinstance(result, Plan)
         program, parts = backend.compile(result, progress)
-        if refittable:
+        if request.refittable:
             parts |= _recipe_sections(result, program, progress)
         programs.append(program)
         sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
     progress("packing weights", 0, 1)
-    facts = network.metadata, tuple(programs), batchings(network.graph, refittable)
+    facts = network.metadata, tuple(programs), batchings(network.graph, request.refittable)
     manifest = Manifest(firesteel.__version__, *specs(network), *facts)
     return container.assemble(manifest, sections)
 
@@ -112,7 +125,7 @@ def _recipe_sections(plan: Plan, program: Program, progress: Progress) -> dict[s
             ops.transpose(x, b.order) for x, b in zip(graph.outputs, stored.values(), strict=True)
         ]
     backend = CpuBackend(targets.covered_by(program.processor))
-    image = _compile(Network(graph, list(stored)), [backend], Options(), False, progress)
+    image = _compile(Network(graph, list(stored)), [backend], _Request(Options()), progress)
     return {"recipe": [image.data], "originals": [weight.data for weight in weights]}
 
 
@@ -121,22 +134,26 @@ def stage_text(
     stage: str,
     *,
     target: str = "host",
+    precision: str = "model",
+    refittable: bool = False,
     options: Options | Mapping[str, Any] | None = None,
     **reading: Any,
 ) -> str:
     """The readable form of a model after one of `STAGES`."""
     if stage not in STAGES:
         raise OptionError(f"there is no stage {stage!r}. The stages are: {', '.join(STAGES)}")
-    results = _stages(_network(model, reading).graph, _backend(target), Options.of(options))
+    request = _Request(Options.of(options), precision, refittable)
+    results = _stages(_network(model, reading).graph, _backend(target, request.options), request)
     result = next(result for name, result in results if name == stage)
     return plans.text(result) if isinstance(result, Plan) else graphs.text(result)
 
 
 def _stages(
-    graph: Graph, backend: Backend, options: Options, refittable: bool = False
+    graph: Graph, backend: Backend, request: _Request
 ) -> Iterator[tuple[str, Graph | Plan]]:
-    yield "imported", (graph := _checked(recipes.settle(graph, refittable)))
-    yield "optimized", (graph := _checked(passes.optimize(graph, options.skip_passes)))
+    yield "imported", (graph := _checked(recipes.settle(graph, request.refittable)))
+    yield "optimized", (graph := _checked(passes.optimize(graph, request.options.skip_passes)))
+    graph = quantize.apply(backend.regroup(graph), request.precision)
     yield "lowered", (graph := _checked(backend.lower(graph)))
     yield "plan", schedule(graph, backend.lanes)
 
@@ -146,8 +163,15 @@ def _checked(graph: Graph) -> Graph:
     return graph
 
 
-def _backend(target: str) -> Backend:
-    return CpuBackend(targets.find(target))
+def _backend(target: str, options: Options) -> Backend:
+    if not target.startswith("cuda"):
+        return CpuBackend(targets.find(target))
+    from firesteel.backends.cuda.backend import CudaBackend
+    from firesteel.backends.cuda.targets import find
+    from firesteel.runtime.cuda import timing
+
+    gpu = find(target, timing.capability)
+    return CudaBackend.of(gpu, options.tf32, options.large_tensors, options.tune, timing.Stopwatch)
 
 
 def _network(model: Any, reading: Mapping[str, Any]) -> Network:

@@ -7,7 +7,7 @@ from firesteel.graph.primitives import Reduce
 # A row up to this long stays in cache, and is better kept whole so that it can fuse.
 _LONG_ROW = 8192
 _BLOCK = 2048
-_FEW_ROWS = 4
+_FEW_ROWS, _MANY_ROWS = 4, 512
 
 
 def split(primitive: Primitive, *inputs: Value) -> Value | None:
@@ -15,9 +15,10 @@ def split(primitive: Primitive, *inputs: Value) -> Value | None:
         return None
     (x,), function, (first, *rest) = inputs, primitive.function, primitive.axes
     length = symbolic.product(x.shape[axis] for axis in primitive.axes)
-    if rest and symbolic.hint(length) > _LONG_ROW and symbolic.hint(x.shape[first]) > 1:
-        return emit(Reduce(function, (first,)), emit(Reduce(function, tuple(rest)), x))
     others = [n for axis, n in enumerate(x.shape) if axis not in primitive.axes]
+    longest = _LONG_ROW if symbolic.hint(symbolic.product(others)) > _MANY_ROWS else _BLOCK
+    if rest and symbolic.hint(length) > longest and symbolic.hint(x.shape[first]) > 1:
+        return emit(Reduce(function, (first,)), emit(Reduce(function, tuple(rest)), x))
     is_alone = (
         all(isinstance(n, int) for n in others)
         and symbolic.hint(symbolic.product(others)) <= _FEW_ROWS

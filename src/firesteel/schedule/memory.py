@@ -27,7 +27,7 @@ from firesteel.schedule.plan import (
 )
 from firesteel.symbolic import Dim
 
-ALIGNMENT = 64
+ALIGNMENT = 128  # A GPU's cache line, and two of a CPU's.
 
 
 @dataclass(eq=False)

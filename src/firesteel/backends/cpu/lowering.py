@@ -24,6 +24,8 @@ _FEW_CHANNELS = 8
 _CELL_SIDES = (1, 2, 4)
 # To move one vector into a cell, or out of it.
 _COPY_CYCLES = 4
+# Cells make the weights many times larger, so they must be clearly faster.
+_CELL_GAIN = 0.85
 
 
 def rules(target: Target) -> list[Rule]:
@@ -99,7 +101,7 @@ def _with_fewer_products(conv: Conv, x: Value, w: Value, target: Target) -> Valu
     filters, lanes = int(w.shape[0]), target.lanes(dtypes.FLOAT32)
     shape = (x.shape[0], filters, *conv.places(x.shape))
     cycles, transforms = winograd.choose(conv, x.shape, filters, target)
-    best = None
+    best, enough = None, _CELL_GAIN * cycles
     for side in _CELL_SIDES if all(window.dilation == 1 for window in conv.windows) else ():
         cells = polyphase.Cells(conv, side)
         estimate, theirs = winograd.choose(
@@ -109,7 +111,7 @@ def _with_fewer_products(conv: Conv, x: Value, w: Value, target: Target) -> Valu
             estimate += (
                 _COPY_CYCLES * symbolic.hint(symbolic.product(moved)) / math.gcd(moved[1], lanes)
             )
-        if theirs is not None and estimate < cycles:
+        if theirs is not None and estimate < min(cycles, enough):
             cycles, transforms, best = estimate, theirs, cells
     if transforms is None or (bounded := assume_below(w, winograd.LARGEST_WEIGHT)) is None:
         return None

@@ -189,41 +189,53 @@ def _generate(p: _Problem, target: Target) -> Dim:
         tiles = min(max(_TASK_CYCLES // (tile_cycles * panels), 2), 16)
     else:
         tiles = _STREAMING_ROWS // p.tile.rows
-    _tasks(p, Scope(target), tiles, max(_TASK_CYCLES // (tile_cycles * tiles), 1), is_resident)
+    task_panels = max(_TASK_CYCLES // (tile_cycles * tiles), 1)
+    slices = max(tile_cycles * tiles // (2 * _TASK_CYCLES), 1)
+    _tasks(p, Scope(target), _Blocking(tiles, task_panels, slices, is_resident))
     return p.batches * (p.rows + 4) * p.columns * (p.depth * p.taps + 8) // (2 * p.tile.lanes)
 
 
+@dataclass(frozen=True)
+class _Blocking:
+    """Rows fall in blocks of nearly equal size, and each block meets every panel in turn. A task
+    is one block by a few panels or, where that is long, one slice of a block by one panel."""
+
+    tiles: int
+    panels: int
+    slices: int
+    is_resident: bool
+
+
 @kernel
-def _tasks(
-    p: _Problem, scope: Scope, block_tiles: int, task_panels: int, is_resident: bool
-) -> None:
-    """A task multiplies one block of rows by a few panels. Blocks are of nearly equal size."""
+def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
     tile, dtype = p.tile, p.left.dtype
     batch, row, panel, _ = _loops(p.batches, p.rows, p.columns, tile)
     tiles, panels = symbolic.ceil_div(p.rows, tile.rows), symbolic.ceil_div(p.columns, tile.width)
-    extents = (
-        p.batches,
-        symbolic.ceil_div(tiles, block_tiles),
-        symbolic.ceil_div(panels, task_panels),
+    blocks = symbolic.ceil_div(tiles, blocking.tiles)
+    slices = symbolic.clamp(
+        tiles // symbolic.maximum(blocks, 1) // PREFETCH_SHARES, 1, blocking.slices
     )
+    extents = (p.batches, blocks, symbolic.ceil_div(panels, blocking.panels), slices)
     task = symbolic.index("task", symbolic.product(extents))
-    which_batch, block, stretch = symbolic.unflatten(task, extents)
-    table = _RowTable(p, (block_tiles + 1) * tile.rows)
+    which_batch, block, stretch, piece = symbolic.unflatten(task, extents)
+    table = _RowTable(p, (blocking.tiles + 1) * tile.rows)
     sums = lang.local(dtype, tile.rows * tile.width)
     panel_size = p.depth * p.taps * tile.width
 
     for number in parallel(symbolic.product(extents)):
         here = scope.at({task: number})
         here = here.at({batch: here.size(which_batch)})
-        first = here.size(block * tiles // extents[1] * tile.rows)
-        end = here.size((block + 1) * tiles // extents[1] * tile.rows)
-        table.fill(here, row, first, end, here.size(task // extents[2]))
-        start = lang.number(here.size(stretch * task_panels))
-        for which_panel in range(start, lang.minimum(start + task_panels, panels)):
-            weights = buffer(p.right.slot, dtype) + here.at({panel: which_panel}).size(
-                p.panel_offset
-            )
-            share, top, stop = 0, lang.number(first), lang.minimum(lang.number(end), p.rows)
+        low, high = (lang.number(here.size((block + n) * tiles // blocks)) for n in (0, 1))
+        first = low * tile.rows
+        table.fill(here, row, first, high * tile.rows, here.size(which_batch * blocks + block))
+        begin, end = (
+            (low + (high - low) * here.size(piece + n) // slices) * tile.rows for n in (0, 1)
+        )
+        start = lang.number(here.size(stretch * blocking.panels))
+        for which_panel in range(start, lang.minimum(start + blocking.panels, panels)):
+            offset = here.at({panel: which_panel}).size(p.panel_offset)
+            weights = buffer(p.right.slot, dtype) + offset
+            share, top, stop = 0, begin, lang.minimum(end, p.rows)
             while top < stop:
                 count = tile.next_height(stop - top)
                 ahead = weights + p.right.strides[-3] + share * (panel_size // PREFETCH_SHARES)
@@ -233,7 +245,12 @@ def _tasks(
 
                 def accumulate(registers: Registers) -> None:
                     _over_taps(
-                        p, registers, table, top - first, weights, None if is_resident else ahead
+                        p,
+                        registers,
+                        table,
+                        top - first,
+                        weights,
+                        None if blocking.is_resident else ahead,
                     )
 
                 microkernel.multiply(

@@ -26,6 +26,8 @@ class Target:
     vector_bytes: int
     tiles: tuple[Tile, ...]  # Best first. The others serve outputs that it would pad too much.
     converts_float16: bool = True
+    # What memory brings one core in a cycle. Server cores, which have AVX-512, get the least.
+    memory_bytes: int = 6
 
     @property
     def machine(self) -> Machine:
@@ -46,7 +48,14 @@ _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
-        Target("x86-64-v4", "x86_64", _V4, 64, (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1))),
+        Target(
+            "x86-64-v4",
+            "x86_64",
+            _V4,
+            64,
+            (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1)),
+            memory_bytes=3,
+        ),
         Target("x86-64-v3", "x86_64", _V3, 32, (Tile(6, 2), Tile(3, 3), Tile(8, 1))),
         # The portable row. With no fused multiply-add, each product takes a register too.
         Target("x86-64-v2", "x86_64", _V2, 16, (Tile(5, 2), Tile(8, 1)), converts_float16=False),

@@ -48,9 +48,7 @@ _SPREAD_BITS = 8 << 23
 _HUGE_BITS = (127 + 100) << 23
 _ONE_BITS = 127 << 23
 LARGEST_WEIGHT = 2.0**20
-# For the cost model: the bytes that memory brings a core in a cycle, and the cycles that a
-# transform takes for one vector at one point.
-_MEMORY_BYTES = 6
+# For the cost model: the cycles that a transform takes for one vector at one point.
 _TRANSFORM_CYCLES = 4
 
 
@@ -90,7 +88,7 @@ def choose(
         patches = symbolic.hint(symbolic.product(_patch_counts(conv, shape, transforms)))
         points = math.prod(transform.inputs for transform in transforms)
         products = patches * channels * filters / (2 * tile.lanes)
-        traffic = channels * filters * 4 / _MEMORY_BYTES
+        traffic = channels * filters * 4 / target.memory_bytes
         vectors = channels / math.gcd(channels, tile.lanes) + filters / tile.lanes
         changing = 0 if transforms is direct else patches * vectors * _TRANSFORM_CYCLES
         return points * (math.hypot(products, traffic) + changing)
