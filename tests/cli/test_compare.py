@@ -23,10 +23,16 @@ def test_an_engine_agrees_with_its_model(firesteel, samples, name):
 def test_the_status_follows_the_tolerance(firesteel, samples, saved):
     compare = ["compare", saved(NEAR), samples("scale.engine"), "-i", "1,2,100", "-i", "1"]
     result = firesteel(*compare, status=3)
-    assert "9.90e-03  FAILED" in result.out
+    assert result.out.split()[-3:] == ["9.90e-03", "1.00e-04", "FAILED"]
     assert "1 of 1 outputs differ" in result.err
     firesteel(*compare, "--tolerance", 0.01)
     firesteel(*compare, "--absolute-tolerance", 1.1)
+
+
+def test_a_narrow_output_has_a_tolerance_of_its_own(firesteel, samples):
+    compare = ["compare", samples("fixed.onnx"), "--dtype", "y=float16"]
+    firesteel(*compare)
+    firesteel(*compare, "--tolerance", 1e-5, status=3)
 
 
 def test_a_cut_model_with_external_weights_and_other_types(firesteel, tmp_path):

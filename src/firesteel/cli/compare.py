@@ -2,15 +2,18 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import firesteel as fs
 from firesteel.cli import description, failures, free_sizes, options, samples, terminal, values
 from firesteel.cli.building import Recipe, takes_recipe
-from firesteel.cli.differences import Difference, differences
+from firesteel.cli.differences import differences
 
+_USUAL = 1e-4
+# About ten times the spacing of each type's numbers.
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}
 # ONNX Runtime's own sigmoid and tanh are this far off, however small their result.
 _ROUNDING = 3e-7
 
@@ -26,12 +29,13 @@ def command(
     inputs: options.Inputs = None,
     sizes: options.Sizes = None,
     tolerance: Annotated[
-        float,
+        float | None,
         typer.Option(
             metavar="ERROR",
-            help="The most that an output's largest difference may be, over its largest value.",
+            help="The most that an output's largest difference may be, over its largest value. "
+            "By default 1e-4, but 1e-2 for float16 and 8e-2 for bfloat16.",
         ),
-    ] = 1e-4,
+    ] = None,
     absolute_tolerance: Annotated[
         float, typer.Option(metavar="ERROR", help="A difference up to this always passes.")
     ] = _ROUNDING,
@@ -42,7 +46,7 @@ def command(
     """Check an engine's outputs against ONNX Runtime's."""
     from firesteel.cli import reference
 
-    options.check_amount("--tolerance", tolerance)
+    options.check_amount("--tolerance", tolerance or 0)
     options.check_amount("--absolute-tolerance", absolute_tolerance)
     version = reference.onnxruntime().__version__
     assignments = list(map(values.assignment, inputs or ()))
@@ -56,28 +60,25 @@ def command(
     engine = fs.load(path or recipe.build(model), device=device, threads=threads)
     sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))
     expected = reference.outputs(model, recipe.pinned() | sample.inputs, list(sample.outputs))
-    found = [
-        difference
-        for (name, actual), theirs in zip(sample.outputs.items(), expected, strict=True)
-        for difference in differences(name, actual, theirs)
-    ]
-    passes = [x.relative <= tolerance or x.absolute <= absolute_tolerance for x in found]
+    rows = []
+    for spec, theirs in zip(engine.outputs, expected, strict=True):
+        limit = _TOLERANCES.get(spec.dtype.name, _USUAL) if tolerance is None else tolerance
+        for x in differences(spec.name, sample.outputs[spec.name], theirs):
+            passes = x.relative <= limit or x.absolute <= absolute_tolerance
+            rows.append(dataclasses.asdict(x) | {"tolerance": limit, "passes": passes})
+    failed = sum(not row["passes"] for row in rows)
     if as_json:
-        rows = [dataclasses.asdict(x) | {"passes": ok} for x, ok in zip(found, passes, strict=True)]
-        report = {"onnxruntime": version, "tolerance": tolerance, "inputs": sample.report()}
-        terminal.show_json(report | {"outputs": rows, "passes": all(passes)})
+        report = {"onnxruntime": version, "inputs": sample.report(), "outputs": rows}
+        terminal.show_json(report | {"passes": not failed})
     else:
         sample.show()
-        heading = ("Output", "Shape", "Largest difference", "Relative", "")
-        table = [heading, *(_row(*pair, tolerance) for pair in zip(found, passes, strict=True))]
-        terminal.show_section(f"Against ONNX Runtime {version}", table, "<<>>")
-    if not all(passes):
+        heading = ("Output", "Shape", "Largest difference", "Relative", "Tolerance", "")
+        table = [heading, *map(_cells, rows)]
+        terminal.show_section(f"Against ONNX Runtime {version}", table, "<<>>>")
+    if failed:
         print(end="", flush=True)  # In a log, the verdict follows the table.
-        failures.stop(
-            f"{passes.count(False)} of {len(passes)} outputs differ from ONNX Runtime's by more "
-            f"than the tolerance of {tolerance:g}{_caveats(engine, sample)}",
-            failures.OUTPUTS_DIFFER,
-        )
+        verdict = f"{failed} of {len(rows)} outputs differ from ONNX Runtime's past the tolerance."
+        failures.stop(verdict + _caveats(engine, sample), failures.OUTPUTS_DIFFER)
 
 
 def _caveats(engine: "fs.Engine", sample: samples.Sample) -> str:
@@ -89,13 +90,10 @@ def _caveats(engine: "fs.Engine", sample: samples.Sample) -> str:
     return text
 
 
-def _row(difference: Difference, passes: bool, tolerance: float) -> tuple[object, ...]:
-    name, shape = difference.name, list(difference.shape)
-    if difference.fault:
-        return name, shape, "", "", f"FAILED: {difference.fault}"
-    errors = f"{difference.absolute:.2e}", f"{difference.relative:.2e}"
-    if not passes:
-        return name, shape, *errors, "FAILED"
-    if difference.relative > tolerance:
-        return name, shape, *errors, "ok by the absolute tolerance"
-    return name, shape, *errors, "ok"
+def _cells(row: dict[str, Any]) -> tuple[object, ...]:
+    name, shape = row["name"], list(row["shape"])
+    if row["fault"]:
+        return name, shape, "", "", "", f"FAILED: {row['fault']}"
+    verdict = "ok" if row["relative"] <= row["tolerance"] else "ok by the absolute tolerance"
+    errors = (f"{row[key]:.2e}" for key in ("absolute", "relative", "tolerance"))
+    return name, shape, *errors, verdict if row["passes"] else "FAILED"
