@@ -35,13 +35,13 @@ class Options:
     """What `build` takes as `options`, which may also be a dict of these."""
 
     skip_passes: Collection[str] = ()
+    enable_passes: Collection[str] = ()  # Of those that are off by default.
     # Whether operators may run in Python, or the types of those that may.
     host_operators: bool | Collection[str] = True
     tf32: bool = False  # On a GPU, float32 products may round their operands to 10 bits.
     large_tensors: bool = False  # On a GPU, index with 64 bits, for 2**31 elements or more.
-    tune: Sequence[
-        Mapping[str, int]
-    ] = ()  # Free sizes at which to time tiles on this machine's GPU.
+    # Values of the free sizes at which to time tiles on this machine's GPU.
+    tune: Sequence[Mapping[str, int]] = ()
 
     @staticmethod
     def of(given: Options | Mapping[str, Any] | None) -> Options:
@@ -152,7 +152,8 @@ def _stages(
     graph: Graph, backend: Backend, request: _Request
 ) -> Iterator[tuple[str, Graph | Plan]]:
     yield "imported", (graph := _checked(recipes.settle(graph, request.refittable)))
-    yield "optimized", (graph := _checked(passes.optimize(graph, request.options.skip_passes)))
+    graph = passes.optimize(graph, request.options.skip_passes, request.options.enable_passes)
+    yield "optimized", _checked(graph)
     graph = quantize.apply(backend.regroup(graph), request.precision)
     yield "lowered", (graph := _checked(backend.lower(graph)))
     yield "plan", schedule(graph, backend.lanes)

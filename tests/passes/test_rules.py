@@ -5,6 +5,7 @@ import pytest
 
 import firesteel as fs
 from firesteel import graph, ops, passes
+from firesteel.graph.products import MatMul
 from firesteel.ops import Window
 from tests import graphs
 
@@ -129,6 +130,34 @@ def test_long_reductions_are_split():
         remaining(lambda x: ops.reduce_sum(x, (1, 2)), graphs.random(2, 100, 100)) == ["Reduce"] * 2
     )
     assert remaining(ops.reduce_max, -abs(graphs.random(100_001))) == ["Pad", "Reduce", "Reduce"]
+
+
+def test_unsafe_math_is_opt_in():
+    traced = graphs.trace(lambda x: (x * 0 + x) / 3, (3,))
+    assert graphs.primitives(passes.optimize(traced)) == ["mul", "add", "div"]
+    assert graphs.primitives(passes.optimize(traced, enable=["unsafe-math"])) == ["mul"]
+
+
+def test_factors_merge_before_a_product_and_not_before_a_floor():
+    x, w = graphs.random(3, 4), ops.constant(graphs.random(4, 2))
+    assert remaining(lambda x: (ops.relu(x) / 6 * 1.1) @ w, x) == ["max", "mul", "MatMul"]
+    assert remaining(lambda x: ops.floor(x / 3) @ w, x) == ["div", "floor", "MatMul"]
+
+
+def test_only_the_row_that_is_read_is_computed():
+    w = ops.constant(graphs.random(8, 8))
+
+    def body(x):
+        attended = ops.softmax(x @ w @ ops.move_axis(x, 1, 2)) @ x
+        return ops.standardize(attended @ w + x, -1, 1e-5)[:, 2]
+
+    traced = graphs.trace(body, ("batch", "length", 8))
+    products = [n for n in passes.optimize(traced).nodes if isinstance(n.primitive, MatMul)]
+    assert [node.outputs[0].shape[1] for node in products] == [1] * 4
+    engine = graphs.build(traced)
+    graphs.agree(traced, engine, graphs.random(2, 5, 8), tolerance=1e-4)
+    with pytest.raises(fs.ShapeError, match="index 2 is out of range"):
+        engine.run(graphs.random(2, 2, 8))
 
 
 def test_a_pass_can_be_skipped_by_name():

@@ -169,6 +169,14 @@ class Primitive:
         """Whether its own kernel needs this input in row-major order, with no gaps."""
         return False
 
+    def products(self, result: Shape, *inputs: Shape) -> Dim:
+        """How many multiply-adds its definition has, for profiles."""
+        return 0
+
+    def rarely_reads(self, operand: int) -> bool:
+        """Whether its own kernel leaves this input alone in a normal run, for profiles."""
+        return False
+
     def inlines(self, operand: int) -> bool:
         """Whether its own kernel takes this input as a term, and so needs it stored nowhere."""
         return False

@@ -36,6 +36,9 @@ class MatMul(Primitive):
         a, b = inputs
         return [(_exact(a) @ _exact(b)).astype(a.dtype)]
 
+    def products(self, result: Shape, *inputs: Shape) -> Dim:
+        return symbolic.product(result) * inputs[0][-1]
+
 
 @dataclass(frozen=True)
 class Window:
@@ -95,6 +98,10 @@ class Conv(Primitive):
             total += np.ascontiguousarray(grouped[(..., *tap)]) @ pixels
         return [total.reshape(len(x), len(w), *places).astype(x.dtype)]
 
+    def products(self, result: Shape, *inputs: Shape) -> Dim:
+        taps = (window.size for window in self.windows)
+        return symbolic.product([*result, *taps, inputs[0][1] // self.groups])
+
     def inner_axis(self, operand: int | None) -> int | None:
         return 1
 
@@ -134,6 +141,9 @@ class Attention(Primitive):
         if self.zeroes_nan:
             weights[np.isnan(weights)] = 0
         return [(weights @ _exact(v)).astype(q.dtype)]
+
+    def products(self, result: Shape, *inputs: Shape) -> Dim:
+        return symbolic.product(result[:-1]) * inputs[2][-2] * (inputs[0][-1] + result[-1])
 
     def inlines(self, operand: int) -> bool:
         return operand >= 3

@@ -15,6 +15,7 @@ def _local(rule: Rule) -> Callable[[Graph], Rule]:
 # Each makes its rule after a look at the graph. The rules of one round share one walk over it.
 _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {
+        "unsafe-math": _local(algebra.unsafe_math),
         "identities": _local(algebra.identities),
         "powers": _local(algebra.powers),
         "casts": _local(algebra.casts),
@@ -27,11 +28,14 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {"split-reductions": _local(reductions.split)},
 )
 NAMES = tuple(name for rules in _ROUNDS for name in rules)
+OPT_IN = ("unsafe-math",)
 
 
-def optimize(graph: Graph, skip: Collection[str] = ()) -> Graph:
-    if unknown := set(skip) - set(NAMES):
+def optimize(graph: Graph, skip: Collection[str] = (), enable: Collection[str] = ()) -> Graph:
+    """Run every pass but those to skip, and those that are off unless they are enabled."""
+    if unknown := {*skip, *enable} - set(NAMES):
         raise OptionError(f"there is no pass {min(unknown)!r}. The passes are: {', '.join(NAMES)}")
+    off = {*skip, *(set(OPT_IN) - set(enable))}
     for rules in _ROUNDS:
-        graph = rewrite(graph, [make(graph) for name, make in rules.items() if name not in skip])
+        graph = rewrite(graph, [make(graph) for name, make in rules.items() if name not in off])
     return graph

@@ -1,4 +1,4 @@
-"""Algebraic simplification. NaN, infinities and the sign of zero all keep their meaning."""
+"""Algebraic simplification. By default NaN, infinities and the sign of zero keep their meaning."""
 
 import math
 
@@ -70,4 +70,18 @@ def casts(primitive: Primitive, *inputs: Value) -> Value | None:
             is_exact = np.can_cast(original.dtype, between) and original.dtype.itemsize < 8
             if original.dtype == primitive.dtype and is_exact:
                 return original
+    return None
+
+
+def unsafe_math(primitive: Primitive, *inputs: Value) -> Value | None:
+    """Rules that hold for finite numbers only, ignore the sign of zero, or round differently."""
+    if not isinstance(primitive, Map) or len(inputs) != 2 or not dtypes.is_float(primitive.dtype):
+        return None
+    function, numbers = primitive.function, [uniform(x) for x in inputs]
+    if (function == "mul" and 0 in numbers) or (function == "sub" and inputs[0] is inputs[1]):
+        return ops.full(inputs[0].shape, 0, primitive.dtype)
+    if function == "add" and 0 in numbers:
+        return inputs[1 - numbers.index(0)]
+    if function == "div" and numbers[1]:
+        return inputs[0] * (1 / float(numbers[1]))
     return None

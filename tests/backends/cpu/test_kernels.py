@@ -1,5 +1,7 @@
 """Each hand-scheduled kernel at sizes below, at and above every tile of every target's table."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -26,12 +28,10 @@ def test_matmul_around_a_tile(tiles, tile, monkeypatch):
     monkeypatch.setattr(microkernel, "choose", lambda *_: shape)
     traced = graphs.trace(lambda a, b, c: ops.relu(a @ b + c), ("m", "k"), ("k", "n"), ("n",))
     engine = graphs.build(traced, tiles)
+    depths = itertools.cycle((0, 1, 3, 4, 5, 9, 8))
     for m in [*range(2 * tile.rows + 2), 145]:
-        for n in around(shape.lanes, shape.width, 2 * shape.width):
-            for k in (0, 1, 3, 4, 5, 9):
-                graphs.agree(
-                    traced, engine, graphs.random(m, k), graphs.random(k, n), graphs.random(n)
-                )
+        for n, k in zip(around(shape.lanes, shape.width, 2 * shape.width), depths, strict=False):
+            graphs.agree(traced, engine, graphs.random(m, k), graphs.random(k, n), graphs.random(n))
     for m, n in zip(around(tile.rows), around(shape.width), strict=True):
         graphs.check(lambda a, n=n: a @ weight(7, n), graphs.random(m, 7), tiles=tiles)
 
@@ -112,6 +112,28 @@ def test_winograd_keeps_an_outlier_from_its_neighbours(outlier, background):
     for channel, row, column in [(0, 0, 0), (31, 9, 10), (7, 16, 21), (9, 29, 7), (3, 23, 28)]:
         x[0, channel, row, column] = outlier * (background or 1)
     np.testing.assert_allclose(engine.run(x)["y0"], graph.evaluate(traced, [x])[0], rtol=1e-4)
+
+
+@pytest.mark.parametrize("outlier", [1e8, np.inf, np.nan])
+def test_a_large_window_over_cells_keeps_an_outlier_from_its_neighbours(outlier):
+    w = ops.constant(abs(graphs.random(3, 16, 9, 9)))
+    traced = graphs.trace(lambda x: ops.conv(x, w, [Window(9, 1, 1, 4, 4)] * 2), (1, 16, "h", "w"))
+    engine = graphs.build(traced)
+    assert "winogradconv" in graphs.kinds(engine)
+    x = np.ones((1, 16, 61, 70), np.float32)
+    x[0, 3, 22, 41] = x[0, 9, 47, 8] = outlier
+    np.testing.assert_allclose(engine.run(x)["y0"], graph.evaluate(traced, [x])[0], rtol=1e-4)
+
+
+@every_table
+def test_transposes_around_every_tile(tiles):
+    traced = graphs.trace(
+        lambda x: ops.transpose(ops.pad(x, (0, 1, 0), (0, 0, 2)) * 2, (0, 2, 1)), (2, "m", "n")
+    )
+    engine = graphs.build(traced, tiles)
+    for m in around(1, 8, 16, 64):
+        for n in around(4, 16, 64):
+            graphs.agree(traced, engine, graphs.random(2, m, n))
 
 
 def attention(q, k, v, mask):

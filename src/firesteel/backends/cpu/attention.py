@@ -52,6 +52,9 @@ class PackedAttention(Primitive):
         values = microkernel.unpack(v, symbolic.evaluate(self.features, sizes))
         return self.attention.evaluate(sizes, q, keys, values, *extras)
 
+    def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
+        return self.attention.products(result, *inputs)
+
     def needs_dense(self, operand: int) -> bool:
         return operand in (1, 2)
 

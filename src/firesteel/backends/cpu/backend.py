@@ -14,6 +14,7 @@ from firesteel.backends.cpu import (
     attention,
     depthwise,
     emitter,
+    limit,
     loop_kernel,
     lowering,
     pool,
@@ -63,7 +64,7 @@ class CpuBackend:
     def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
         target = self.target
         kernels: dict[Kernel, KernelCode] = {}
-        modules: list[list[lang.Function]] = [[]]
+        modules = [[limit.function(target)]]
         distinct = dict.fromkeys(launch.kernel for launch in plan.launches)
         for n, spec in enumerate(distinct):
             progress("generating kernels", n, len(distinct))
@@ -72,7 +73,7 @@ class CpuBackend:
                 modules.append([])
             modules[-1].append(function)
         linked = plan_code.generate(plan, kernels)
-        modules = [module for module in (linked.functions, *modules) if module]
+        modules.append(linked.functions)
         sources = [emitter.emit(module, target.architecture) for module in modules]
         objects = assembler.assemble_all(
             sources, target.machine, lambda done: progress("compiling", done, len(sources))

@@ -46,6 +46,9 @@ class DepthwiseConv(Primitive):
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return self.conv.evaluate(sizes, inputs[0], np.moveaxis(inputs[1], -1, 0)[:, None])
 
+    def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
+        return self.conv.products(result, *inputs)
+
     def inner_axis(self, operand: int | None) -> int | None:
         return -1 if operand == 1 else 1
 

@@ -52,6 +52,9 @@ class PackedMatMul(Primitive):
         matrix = microkernel.unpack(inputs[1], symbolic.evaluate(self.columns, sizes))
         return MatMul().evaluate(sizes, inputs[0], matrix)
 
+    def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
+        return MatMul().products(result, *inputs)
+
     def needs_dense(self, operand: int) -> bool:
         return operand == 1
 
@@ -76,6 +79,9 @@ class PackedConv(Primitive):
         taps = [window.size for window in self.conv.windows]
         w = matrices.swapaxes(1, 2).reshape(filters, *taps, inputs[0].shape[1] // groups)
         return self.conv.evaluate(sizes, inputs[0], np.moveaxis(w, -1, 1))
+
+    def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
+        return self.conv.products(result, *inputs)
 
     def inner_axis(self, operand: int | None) -> int | None:
         return 1 if operand in (0, None) else -1

@@ -67,6 +67,12 @@ class WinogradConv(Primitive):
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         return self.direct.evaluate(sizes, *inputs)
 
+    def products(self, result: Shape, *inputs: Shape) -> Dim:
+        return self.direct.products(result, *inputs)
+
+    def rarely_reads(self, operand: int) -> bool:
+        return operand == 1
+
     def inner_axis(self, operand: int | None) -> int | None:
         return self.direct.inner_axis(operand)
 
