@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from firesteel.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
-    from firesteel import backend as backend
     from firesteel import lang as lang
     from firesteel import ops as ops
     from firesteel.compiler import build as build
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_MODULES = ("backend", "lang", "ops")
+_MODULES = ("backend", "export", "lang", "ops")
 _HOMES = {
     "Batcher": "runtime.batcher",
     "Buffer": "runtime.buffer",

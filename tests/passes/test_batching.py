@@ -47,7 +47,8 @@ MIXED = [
     "s = Shape(x)  n = Gather(s, zero)  r = Range(zero, n, one)  f = Cast<to = 1>(r)"
     "  c = Unsqueeze(f, at1)  y = Add(x, c)",
     "m = ReduceMax<keepdims = 0>(x)  c = Cast<to = 9>(m)"
-    "  y = If(c) <then_branch = t () => (p) { p = Neg(x) }, else_branch = e () => (q) { q = Abs(x) }>",
+    "  y = If(c) <then_branch = t () => (p) { p = Neg(x) },"
+    "  else_branch = e () => (q) { q = Abs(x) }>",
 ]
 
 

@@ -22,6 +22,7 @@ from firesteel.graph.primitives import Check, Concat, Gather, Iota, Map, Pad, Re
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.serial import Scan, Sort
 from firesteel.symbolic import Dim, Shape, Symbol
+from firesteel.symbolic.expressions import divide
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def batchings(graph: Graph, refittable: bool) -> tuple[Batching, ...]:
     free = ([n for n in x.shape if isinstance(n, Symbol)] for x in graph.inputs)
     leading = dict.fromkeys(each[0] for each in free if each)
     guesses[:0] = [list(leading)] if len(leading) > 1 else []
-    found = {}
+    found: dict[Batching, None] = {}
     for guess in guesses:
         # A fixed size may turn up more than once in an output by chance.
         for choice in range(1 if isinstance(guess[0], Symbol) else 2):
@@ -102,7 +103,10 @@ class _Proof:
         return Batching(tuple(inputs), tuple(outputs))
 
     def _dim(self, dim: Dim) -> Dim:
-        return symbolic.substitute(dim, self.renamed)
+        dim = symbolic.substitute(dim, self.renamed)
+        # A run-time broadcast reads row 0 if there is only one row, which is then no change.
+        vanishing = self.row * symbolic.equal(self.count, 1)
+        return dim if vanishing == 0 else divide(dim, vanishing)[1]
 
     def _steady(self, *dims: Dim) -> None:
         """These depend neither on which row it is nor on how many there are."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import os
 import threading
 import weakref
@@ -17,7 +16,6 @@ from firesteel.errors import TargetError
 
 # A fork must not happen while LLVM links or unloads, or the child would inherit its lock held.
 _lock = threading.RLock()
-_serial = itertools.count()
 
 
 def _renew_lock() -> None:
@@ -33,15 +31,13 @@ os.register_at_fork(
 
 
 @functools.cache
-def _linker() -> Any:
+def _llvm() -> Any:
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-    linker = llvm.create_lljit_compiler()
-    leak(linker)
-    return linker
+    leak(ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL))
+    return llvm
 
 
 def leak(thing: object) -> None:
@@ -53,19 +49,19 @@ class Library:
     """Linked objects. Their code is unloaded when this is, so a run must hold on to it."""
 
     def __init__(self, objects: Iterable[np.ndarray], names: Sequence[str]) -> None:
-        import llvmlite.binding as llvm
-
-        builder = llvm.JITLibraryBuilder().add_current_process()
+        builder = _llvm().JITLibraryBuilder().add_current_process()
         for code in objects:
             builder.add_object_img(code.tobytes())
         for name in names:
             builder.export_symbol(name)
         with _lock:
+            # A linker of its own, as a shared one keeps 10 kB of each library that it unloads.
+            linker = _llvm().create_lljit_compiler()
             try:
-                self._linked = builder.link(_linker(), f"firesteel{next(_serial)}")
+                self._linked = builder.link(linker, "firesteel")
             except RuntimeError as error:
                 raise TargetError(f"the engine's code cannot be linked here: {error}") from error
-        weakref.finalize(self, _unload, self._linked).atexit = False
+        weakref.finalize(self, _unload, self._linked, linker).atexit = False
 
     def address(self, name: str) -> int:
         return self._linked[name]
@@ -75,9 +71,10 @@ class Library:
         return signature(arguments)(self.address(name))
 
 
-def _unload(linked: Any) -> None:
+def _unload(linked: Any, linker: Any) -> None:
     with _lock:
         linked.close()
+        linker.close()
 
 
 @functools.cache
@@ -138,7 +135,7 @@ class Callback:
         calls = _calls(function, failure, self._raised)
         next(calls)
         self._entry = signature(1)(calls.send)
-        self.address = ctypes.cast(self._entry, ctypes.c_void_p).value or 0
+        self.address = _word_at(ctypes.addressof(self._entry)).value  # `cast` would make a cycle.
 
     def take_error(self) -> BaseException | None:
         return self._raised.pop() if self._raised else None

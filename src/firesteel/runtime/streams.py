@@ -30,16 +30,25 @@ class Future(concurrent.futures.Future[_T]):
 
     _is_running = False
     _run_state: Any = None
+    _stream: Stream | None = None
+
+    def result(self, timeout: float | None = None) -> _T:
+        """With no timeout, the caller does the work if it is next, which saves two thread wakes."""
+        if timeout is None and self._stream is not None and not self._is_running:
+            _dispatcher.advance(self._stream, self)
+        return super().result(timeout)
 
     def running(self) -> bool:
         return self._is_running and not self.done()
 
     def cancel(self) -> bool:
         """Drop the work if it is waiting, or stop it soon. False if it has already finished."""
+        if not super().cancel():
+            return False
         with self._condition:
             if self._run_state is not None:
                 self._run_state[Run.CANCEL] = 1
-        return super().cancel()
+        return True
 
     def __await__(self) -> Generator[Any, None, _T]:
         import asyncio
@@ -91,6 +100,7 @@ class Stream:
         after: Future[Any] | None = None,
     ) -> Future[_T]:
         """Have `future` perform some work in its turn, and not before `after` is done."""
+        future._stream = self
         _dispatcher.add(self, (future, name, work, after))
         return future
 
@@ -193,24 +203,37 @@ class _Dispatcher:
     def _serve(self, own_cores: frozenset[int]) -> None:
         os.sched_setaffinity(0, own_cores)  # Its maker may have been bound to a few of them.
         while True:
-            self._advance(self.ready.get())
+            try:
+                self.advance(self.ready.get())
+            except (
+                BaseException
+            ) as error:  # A callback's `sys.exit`, say, must not end this thread.
+                threading.excepthook(threading.ExceptHookArgs((type(error), error, None, None)))
 
-    def _advance(self, stream: Stream) -> None:
-        future, name, work, after = stream._jobs[0]
-        if after is not None and not after.done():
-            after.add_done_callback(lambda _: self.ready.put(stream))
-            return
-        stream._thread = threading.get_ident()
+    def advance(self, stream: Stream, only: Future[Any] | None = None) -> None:
+        """Do a stream's next job, unless another thread has got to it first."""
+        job = None
         try:
-            if tracing.profiler is None or not name:
-                future.perform(work)
-            else:
-                future.perform(tracing.on_stream(stream.name, name, work))
-        except BaseException as error:  # A callback's `sys.exit`, say, must not end this thread.
-            threading.excepthook(threading.ExceptHookArgs((type(error), error, None, None)))
+            with self.lock:
+                if not stream._jobs or stream._thread or only not in (None, stream._jobs[0][0]):
+                    return
+                future, name, work, after = stream._jobs[0]
+                if after is None or after.done():
+                    job, stream._thread = future, threading.get_ident()
+            if job is not None:
+                is_traced = tracing.profiler is not None and name
+                job.perform(tracing.on_stream(stream.name, name, work) if is_traced else work)
+            elif after is not None:
+                after.add_done_callback(lambda _: self.ready.put(stream))
+        finally:
+            if job is not None:
+                self._move_on(stream)
+
+    def _move_on(self, stream: Stream) -> None:
         with self.lock:
             stream._thread = 0
-            stream._jobs.popleft()
+            if stream._jobs[0][0].done():  # Ctrl-C may have come before the job could start.
+                del stream._jobs[0]
             if stream._jobs:
                 self.ready.put(stream)
             else:

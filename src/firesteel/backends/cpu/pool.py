@@ -12,7 +12,7 @@ from enum import IntEnum
 from typing import Any
 
 from firesteel import errors, lang
-from firesteel.dtypes import INT32, INT64
+from firesteel.dtypes import FLOAT64, INT32, INT64
 from firesteel.format import abi
 from firesteel.format.abi import Run
 from firesteel.lang import INDEX, WORDS, Function, Number, Pointer, Type, call, kernel
@@ -24,8 +24,10 @@ _IDLE, _BUSY = 0, 1
 # Long enough to bridge the gap between two runs in a Python loop.
 _SPIN_NANOSECONDS = 200_000
 _SPINS_PER_LOOK = 256
-# Less work than this, in cycles, is not worth the cache misses of sharing it.
-_CYCLES_PER_THREAD = 4_000
+# Each thread costs the caller about this much, so the best count is the root of the work over it.
+_CYCLES_PER_THREAD = 1_000
+# To look at another seat is a cache miss. With chunks shorter than this, a worker tries only a few.
+_CYCLES_WORTH_A_TOUR, _FEW_SEATS = 4_000, 3
 _CHUNKS_PER_SEAT = 16
 # A cancelled run stops at the end of a chunk: about 10 ms.
 _CYCLES_PER_CHUNK = 30_000_000
@@ -141,8 +143,9 @@ def _launch(
     started = lang.number(0)
     if run[Run.LOG]:
         started = _now()
-    count = lang.minimum(lang.minimum(run[Run.THREADS], tasks), cycles // _CYCLES_PER_THREAD)
-    count = lang.maximum(count, 1)
+    shares = lang.cast(lang.maximum(cycles // _CYCLES_PER_THREAD, 1), FLOAT64)
+    count = lang.minimum(lang.cast(lang.unary("sqrt", shares), INT64), run[Run.THREADS])
+    count = lang.maximum(lang.minimum(count, tasks), 1)
     stride = scratch_bytes + 8 * _APART
     scratch = call(abi.PREFIX + "allocate", INDEX, run, run[Run.BLOCK_COUNT] - 1, count * stride, 0)
     if scratch == 0:
@@ -210,6 +213,8 @@ def _log(run: Pointer, site: Number, seats: Pointer, count: Number) -> None:
 @kernel
 def _offer(pool: Pointer, seats: Pointer, count: Number) -> None:
     number, candidate, workers = lang.number(1), lang.number(0), pool.atomic("load", 0)
+    for ahead in range(1, count):
+        pool.prefetch(ahead * _APART)
     while (number < count) & (candidate < workers):
         candidate += 1
         worker, seat = pool + candidate * _APART, seats + number * _APART
@@ -229,7 +234,8 @@ def _work(own: Pointer, is_caller: bool) -> None:
     code, arguments, scratch = own[_Seat.KERNEL], own[_Seat.ARGUMENTS], own[_Seat.SCRATCH]
     run = _words(own[_Seat.RUN])
     _words(scratch)[0] = 0  # The kernel's `memo`.
-    for step in range(count):
+    tours = is_caller or own[_Seat.CHUNK_CYCLES] > _CYCLES_WORTH_A_TOUR
+    for step in range(lang.select(tours, count, lang.minimum(count, _FEW_SEATS))):
         seat = own + lang.select(number + step < count, step, step - count) * _APART
         end = seat[_Seat.END]
         while (seat.atomic("load", _Seat.NEXT) < end) & (run.atomic("load", Run.CANCEL) == 0):
@@ -242,6 +248,8 @@ def _work(own: Pointer, is_caller: bool) -> None:
 
 @kernel
 def _collect(seats: Pointer, count: Number) -> None:
+    for ahead in range(1, count):
+        seats.prefetch(ahead * _APART)
     for number in range(1, count):
         seat = seats + number * _APART
         if seat[_Seat.WORKER]:

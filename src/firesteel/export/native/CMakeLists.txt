@@ -1,0 +1,13 @@
+# cmake -S . -B build && cmake --build build && build/example
+cmake_minimum_required(VERSION 3.16)
+project(@NAME@_example CXX)
+find_package(Threads REQUIRED)
+
+add_library(firesteel_@NAME@ INTERFACE)
+target_include_directories(firesteel_@NAME@ INTERFACE "${CMAKE_CURRENT_LIST_DIR}")
+target_link_libraries(firesteel_@NAME@ INTERFACE
+    "${CMAKE_CURRENT_LIST_DIR}/@BINARY@" Threads::Threads m)
+target_compile_features(firesteel_@NAME@ INTERFACE cxx_std_17)
+
+add_executable(example example.cpp)
+target_link_libraries(example PRIVATE firesteel_@NAME@)
