@@ -166,7 +166,7 @@ def _checked(graph: Graph) -> Graph:
 
 def _backend(target: str, options: Options) -> Backend:
     if not target.startswith("cuda"):
-        return CpuBackend(targets.find(target))
+        return CpuBackend(targets.find(target), passes.WINOGRAD not in options.skip_passes)
     from firesteel.backends.cuda.backend import CudaBackend
     from firesteel.backends.cuda.targets import find
     from firesteel.runtime.cuda import timing

@@ -1,5 +1,7 @@
 """Element types. They are NumPy's, with ml_dtypes' narrow ones at one byte an element."""
 
+import functools
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -28,11 +30,13 @@ def of(like: DTypeLike) -> DType:
     return np.dtype(like)
 
 
+@functools.cache  # A type's name takes NumPy microseconds to work out.
 def is_float(dtype: DType) -> bool:
     """Whether `dtype` is a floating-point type that kernels compute with."""
     return dtype.name in ("float16", "bfloat16", "float32", "float64")
 
 
+@functools.cache
 def is_half(dtype: DType) -> bool:
     """Whether `dtype` is a 16-bit float, whose arithmetic is float32's with a rounded result."""
     return dtype.name in ("float16", "bfloat16")

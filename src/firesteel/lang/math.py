@@ -93,7 +93,7 @@ def _with_sign_of(x: Number, magnitude: Number) -> Number:
 
 
 def erf(x: Number) -> Number:
-    """Within 3.5 ULP, and within 1 past 2, where GELU subtracts it from 1. It reaches 1."""
+    """Within 3.5 ULP, and closest in the tails, which GELU subtracts from 1. It reaches 1."""
     size = abs(x)
     rest = polynomial(minimum(size, 4.0) - 1.0, _ERF_LARGE)
     rest *= rest

@@ -27,7 +27,9 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {"attention": _local(attention.fuse)},
     {"split-reductions": _local(reductions.split)},
 )
-NAMES = tuple(name for rules in _ROUNDS for name in rules)
+# A back end's lowering looks for this among the passes to skip.
+WINOGRAD = "winograd"
+NAMES = (*(name for rules in _ROUNDS for name in rules), WINOGRAD)
 OPT_IN = ("unsafe-math",)
 
 

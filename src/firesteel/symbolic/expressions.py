@@ -222,6 +222,7 @@ def symbols(*dims: Dim) -> frozenset[Symbol]:
     return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
 
 
+@lru_cache(maxsize=1 << 14)
 def _add(a: Dim, b: Dim, sign: int) -> Dim:
     parts = dict(terms(a))
     for monomial, scale in terms(b).items():
@@ -229,6 +230,7 @@ def _add(a: Dim, b: Dim, sign: int) -> Dim:
     return _polynomial(parts)
 
 
+@lru_cache(maxsize=1 << 14)
 def _multiply(a: Dim, b: Dim) -> Dim:
     parts: dict[Monomial, int] = {}
     for left, x in terms(a).items():

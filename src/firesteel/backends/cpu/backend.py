@@ -50,6 +50,7 @@ _MODULE_INSTRUCTIONS = 1500
 @dataclass(frozen=True)
 class CpuBackend:
     target: Target
+    uses_winograd: bool = True
 
     @property
     def lanes(self) -> int:
@@ -59,7 +60,7 @@ class CpuBackend:
         return graph
 
     def lower(self, graph: Graph) -> Graph:
-        return rewrite(graph, lowering.rules(self.target))
+        return rewrite(graph, lowering.rules(self.target, self.uses_winograd))
 
     def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
         target = self.target

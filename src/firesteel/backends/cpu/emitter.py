@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -51,6 +52,7 @@ def _kind(dtype: np.dtype) -> int:
     return 0 if dtypes.is_float(dtype) else 1 if dtype.kind == "i" else 2
 
 
+@functools.cache
 def _scalar(dtype: np.dtype) -> str:
     return "i1" if dtype == dtypes.BOOL else _FLOATS.get(dtype.name, f"i{8 * dtype.itemsize}")
 

@@ -28,11 +28,13 @@ _COPY_CYCLES = 4
 _CELL_GAIN = 0.85
 
 
-def rules(target: Target) -> list[Rule]:
-    return [functools.partial(_lower, target)]
+def rules(target: Target, uses_winograd: bool) -> list[Rule]:
+    return [functools.partial(_lower, target, uses_winograd)]
 
 
-def _lower(target: Target, primitive: Primitive, *inputs: Value) -> Value | None:
+def _lower(
+    target: Target, uses_winograd: bool, primitive: Primitive, *inputs: Value
+) -> Value | None:
     if not isinstance(primitive, MatMul | Conv | Attention):
         return None
     dtype = inputs[0].dtype
@@ -44,7 +46,7 @@ def _lower(target: Target, primitive: Primitive, *inputs: Value) -> Value | None
     if isinstance(primitive, MatMul):
         result = _matmul(operands[0], operands[1], target)
     elif isinstance(primitive, Conv):
-        result = _conv(primitive, operands[0], operands[1], target)
+        result = _conv(primitive, operands[0], operands[1], target, uses_winograd)
     else:
         result = attention.lower(
             replace(primitive, score=_on_float32(primitive.score)), operands, target
@@ -70,17 +72,12 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     return product.lower_matmul(a, b, target)
 
 
-def _conv(conv: Conv, x: Value, w: Value, target: Target) -> Value:
+def _conv(conv: Conv, x: Value, w: Value, target: Target, uses_winograd: bool) -> Value:
     if conv.groups > 1 and w.shape[1] == 1:
         result = depthwise.lower(conv, x, w)
         return convolutions.depthwise(conv, x, w) if result is None else result
-    if (
-        conv.groups == 1
-        and w.dtype == dtypes.FLOAT32
-        and w.data is not None
-        and w.node is None
-        and w.size != 0
-    ):
+    is_stored = w.data is not None and w.node is None and w.size != 0
+    if uses_winograd and conv.groups == 1 and w.dtype == dtypes.FLOAT32 and is_stored:
         if (result := _with_fewer_products(conv, x, w, target)) is not None:
             return result
     taps = math.prod(window.size for window in conv.windows)
