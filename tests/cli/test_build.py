@@ -64,6 +64,23 @@ def test_several_targets(firesteel, samples):
     assert "for aarch64, x86-64-v2, x86-64-v4" in result.out
 
 
+def test_every_option_of_the_compiler_is_passed_on(firesteel, samples, monkeypatch):
+    given, engine = {}, fs.load(samples("fixed.engine"))
+    monkeypatch.setattr(fs, "build", lambda _, **keywords: given.update(keywords) or engine)
+    options = "--precision bf16 --skip-pass a,b --enable-pass c --tf32 --large-tensors"
+    options += " --no-host-operators --tune n=1,m=2 --tune="
+    firesteel("build", samples("fixed.onnx"), "-o", "a.engine", *options.split())
+    assert given["precision"] == "bf16"
+    assert given["options"] == {
+        "skip_passes": ["a", "b"],
+        "enable_passes": ["c"],
+        "host_operators": False,
+        "tf32": True,
+        "large_tensors": True,
+        "tune": [{"n": 1, "m": 2}, {}],
+    }
+
+
 def test_refittable(firesteel, samples):
     firesteel("build", samples("lookup.onnx"), "-o", "a.engine", "--refittable")
     assert list(fs.load("a.engine").weights) == ["table"]
@@ -91,6 +108,9 @@ def test_host_operators_are_listed_or_refused(firesteel, samples):
         (["--constant", "factor=1,2"], "has shape [2]"),
         (["--constant", "factor=absent.npy"], "No such file"),
         (["--cut-output", "z"], "--cut-output names 'z'"),
+        (["--precision", "fp2"], "fp16"),
+        (["--enable-pass", "magic"], "unsafe-math"),
+        (["--tune", "batch=few"], "NAME=NUMBER"),
         (["--target", "pdp11"], "x86-64-v3"),
         (["--skip-pass", "magic"], "identities"),
     ],

@@ -1,6 +1,5 @@
 """The options that say how a model is read and built, for each command that takes a model."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import typer
 import firesteel as fs
 from firesteel.cli import shapes, terminal, values
 
-_READING, _COMPILING = "Reading the model", "Compiling"
+_READING, _COMPILING, _GPU = "Reading the model", "Compiling", "Compiling for a GPU"
 # To NumPy, "float" has 64 bits, and to ONNX it has 32.
 _TYPE_NAMES = {"float": "float32", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _Texts = list[str] | None
@@ -21,6 +20,10 @@ _Texts = list[str] | None
 
 def _repeated(name: str, metavar: str, panel: str, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=f"{text} Repeatable.", rich_help_panel=panel)
+
+
+def _flag(name: str, panel: str, text: str) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=panel)
 
 
 @dataclass(frozen=True)
@@ -67,24 +70,28 @@ class Recipe:
             "host (the default), x86-64-v2, x86-64-v3, x86-64-v4, aarch64, cuda or cuda:sm_90.",
         ),
     ] = None
-    is_refittable: Annotated[
-        bool,
+    precision: Annotated[
+        str,
         typer.Option(
-            "--refittable",
-            help="Let the engine take new weights without the compiler.",
+            "--precision",
+            metavar="PRECISION",
+            help="model (the types in the file), fp16 or bf16.",
             rich_help_panel=_COMPILING,
         ),
+    ] = "model"
+    is_refittable: Annotated[
+        bool,
+        _flag("--refittable", _COMPILING, "Let the engine take new weights without the compiler."),
     ] = False
     skipped_passes: Annotated[
         _Texts, _repeated("--skip-pass", "PASS", _COMPILING, "Leave out an optimization.")
     ] = None
+    enabled_passes: Annotated[
+        _Texts,
+        _repeated("--enable-pass", "PASS", _COMPILING, "Add one that is off, such as unsafe-math."),
+    ] = None
     refuses_host_operators: Annotated[
-        bool,
-        typer.Option(
-            "--no-host-operators",
-            help="Fail if any operator would run in Python.",
-            rich_help_panel=_COMPILING,
-        ),
+        bool, _flag("--no-host-operators", _COMPILING, "Fail if any operator would run in Python.")
     ] = False
     allowed_host_operators: Annotated[
         _Texts,
@@ -95,10 +102,26 @@ class Recipe:
             "Let this type of operator run in Python, and refuse the others.",
         ),
     ] = None
+    allows_tf32: Annotated[
+        bool, _flag("--tf32", _GPU, "Let float32 products round their operands to 10 bits.")
+    ] = False
+    has_large_tensors: Annotated[
+        bool, _flag("--large-tensors", _GPU, "Index with 64 bits, for 2^31 elements or more.")
+    ] = False
+    tuning_points: Annotated[
+        _Texts,
+        _repeated(
+            "--tune",
+            "SIZES",
+            _GPU,
+            "Time tiles on this machine's GPU at these free sizes: `batch=1,length=128`, "
+            'or `""` for a model that has none.',
+        ),
+    ] = None
 
     @property
     def is_default(self) -> bool:
-        return not any(dataclasses.astuple(self))
+        return self == Recipe()
 
     @property
     def only_reads(self) -> bool:
@@ -133,8 +156,16 @@ class Recipe:
         allowed = _listed(self.allowed_host_operators) or not self.refuses_host_operators
         return {
             "target": _listed(self.targets) or ["host"],
+            "precision": self.precision,
             "refittable": self.is_refittable,
-            "options": {"skip_passes": _listed(self.skipped_passes), "host_operators": allowed},
+            "options": {
+                "skip_passes": _listed(self.skipped_passes),
+                "enable_passes": _listed(self.enabled_passes),
+                "host_operators": allowed,
+                "tf32": self.allows_tf32,
+                "large_tensors": self.has_large_tensors,
+                "tune": list(map(_tuning_point, self.tuning_points or ())),
+            },
         }
 
     def build(self, model: Path) -> "fs.Engine":
@@ -149,6 +180,14 @@ def _element_type(text: str) -> str:
     if not name.isidentifier() or len(name) < len("int8"):
         raise fs.OptionError(f"--dtype takes a type such as uint8, int32 or float16, not {text!r}")
     return name
+
+
+def _tuning_point(text: str) -> dict[str, int]:
+    form = "NAME=NUMBER for each free size, such as batch=1,length=128"
+    sizes = shapes.pairs(_listed([text]) if text else (), "--tune", form)
+    if not all(size.isdecimal() for size in sizes.values()):
+        raise fs.OptionError(f"--tune takes {form}, not {text!r}")
+    return {name: int(size) for name, size in sizes.items()}
 
 
 def _listed(texts: _Texts) -> list[str]:

@@ -13,7 +13,7 @@ from firesteel.cli.differences import differences
 
 _USUAL = 1e-4
 # About ten times the spacing of each type's numbers.
-_TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}
+_TOLERANCES = {"float16": 1e-2, "fp16": 1e-2, "bfloat16": 8e-2, "bf16": 8e-2}
 # ONNX Runtime's own sigmoid and tanh are this far off, however small their result.
 _ROUNDING = 3e-7
 
@@ -62,7 +62,8 @@ def command(
     expected = reference.outputs(model, recipe.pinned() | sample.inputs, list(sample.outputs))
     rows = []
     for spec, theirs in zip(engine.outputs, expected, strict=True):
-        limit = _TOLERANCES.get(spec.dtype.name, _USUAL) if tolerance is None else tolerance
+        usual = max(_TOLERANCES.get(name, _USUAL) for name in (spec.dtype.name, recipe.precision))
+        limit = usual if tolerance is None else tolerance
         for x in differences(spec.name, sample.outputs[spec.name], theirs):
             passes = x.relative <= limit or x.absolute <= absolute_tolerance
             rows.append(dataclasses.asdict(x) | {"tolerance": limit, "passes": passes})

@@ -10,7 +10,7 @@ import typer
 import firesteel as fs
 from firesteel.cli import description, free_sizes, options, terminal
 from firesteel.cli.building import Recipe, takes_recipe
-from firesteel.format import container, manifest, processor
+from firesteel.format import container, manifest
 from firesteel.format.manifest import Program
 
 _METADATA_SHOWN = 100
@@ -46,10 +46,8 @@ def command(
             )
         _engine(fs.Engine(container.read(path)), sizes, lists_kernels, as_json)
     elif stage is not None:
-        if as_json or lists_kernels or sizes or recipe.is_refittable:
-            raise fs.OptionError(
-                "--stage goes with none of --json, --kernels, --size, --refittable"
-            )
+        if as_json or lists_kernels or sizes:
+            raise fs.OptionError("--stage goes with none of --json, --kernels and --size")
         _stage(path, stage, recipe)
     elif lists_kernels or sizes or not recipe.only_reads:
         _engine(recipe.build(path), sizes, lists_kernels, as_json)
@@ -61,11 +59,10 @@ def _stage(path: Path, stage: str, recipe: Recipe) -> None:
     from firesteel import compiler
 
     keywords = recipe.compiling()
-    if len(keywords["target"]) > 1:
+    target, *others = keywords.pop("target")
+    if others:
         raise fs.OptionError("--stage shows the graph for one target. Give only one")
-    text = compiler.stage_text(
-        path, stage, target=keywords["target"][0], options=keywords["options"], **recipe.reading()
-    )
+    text = compiler.stage_text(path, stage, target=target, **keywords, **recipe.reading())
     for line in text.split("\n"):
         terminal.show(line)
 
@@ -132,7 +129,7 @@ def _target(image: container.Image, program: Program) -> dict[str, Any]:
     return {
         "target": program.target,
         "device": program.device,
-        "cpu_lacks": processor.lacks(program.processor.architecture, program.processor.features),
+        "obstacle": _obstacle(program),
         "sections": {
             name.removeprefix(prefix): sum(map(len, image.parts(name)))
             for name in image.sections
@@ -141,6 +138,15 @@ def _target(image: container.Image, program: Program) -> dict[str, Any]:
         "kernels": len(program.kernels),
         "launches": list(map(manifest.to_json, program.launches)),
     }
+
+
+def _obstacle(program: Program) -> str | None:
+    """Why this machine cannot run the program, if it cannot."""
+    try:
+        missing = fs.Device(program.device).lacks(program)
+    except fs.DeviceError as error:
+        return str(error)
+    return f"this machine lacks {', '.join(missing)}" if missing else None
 
 
 def _workspace(engine: "fs.Engine", sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -158,7 +164,7 @@ def _workspace(engine: "fs.Engine", sizes: Mapping[str, int]) -> dict[str, Any]:
 
 
 def _show_target(target: Mapping[str, Any], lists_kernels: bool) -> None:
-    launches, lacks = target["launches"], ", ".join(target["cpu_lacks"])
+    launches, obstacle = target["launches"], target["obstacle"]
     kinds = Counter(launch["kind"] for launch in launches).most_common()
     sections = target["sections"].items()
     rows = [
@@ -171,7 +177,7 @@ def _show_target(target: Mapping[str, Any], lists_kernels: bool) -> None:
         ),
         ("refittable", "yes" if "recipe" in target["sections"] else "no"),
     ]
-    verdict = f" (cannot run here: this CPU lacks {lacks})" if lacks else ""
+    verdict = f" (cannot run here: {obstacle})" if obstacle else ""
     terminal.show_section(f"Target {target['target']}{verdict}", rows)
     if lists_kernels:
         lines = [
