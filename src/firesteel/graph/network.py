@@ -1,6 +1,7 @@
 """A graph with the names and facts that its user sees."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from firesteel import symbolic
 from firesteel.errors import OptionError
@@ -29,6 +30,7 @@ class Network:
     graph: Graph
     output_names: list[str]
     metadata: dict[str, str] = field(default_factory=dict)
+    origin: Any = None  # The model that it was read from.
 
     @property
     def input_names(self) -> list[str]:

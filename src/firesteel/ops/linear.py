@@ -1,5 +1,7 @@
 """Matrix products and convolutions."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -65,53 +67,75 @@ def conv_transpose(x: Value, w: Value, sliding: Sequence[Window], groups: int = 
     """The transposed convolution of `[N, C, *space]` with `[C, O / groups, *taps]`.
 
     Each window's padding is removed from the result, and negative padding adds zeros to it.
-    Output positions that are equal modulo the stride use the same taps, so this is one ordinary
-    convolution with a set of filters for each such phase, and multiplies no inserted zeros.
+    Output positions that are equal modulo the stride use the same taps, so each such phase is an
+    ordinary convolution. No zeros are inserted: they would cost products, and turn an infinity
+    into NaN in outputs that it never reaches.
     """
     _check_ranks(x, w, sliding, groups)
     views.window_places([window.span - window.before - window.after for window in sliding], sliding)
     w = views.conform(w, (*w.shape[:2], *(window.size for window in sliding)), "the weight")
-    channels, filters = w.shape[0] // groups, w.shape[1]
-    if not isinstance(filters, int):
+    require(
+        symbolic.equal(w.shape[0] % groups, 0), w.shape[0], f" channels are not {groups} groups"
+    )
+    if not isinstance(filters := w.shape[1], int):
         message = "the number of filters is not known until run time"
         raise builder.failure(UnsupportedError, message).exception()
-    strides = [window.stride for window in sliding]
-    taps = [-(-window.span // window.stride) for window in sliding]
-    for axis, (window, count) in enumerate(zip(sliding, taps, strict=True), 2):
-        w = _dilate(w, axis, window.dilation, count * window.stride)
-    w = views.reshape(w, (groups, channels, *w.shape[1:]))
-    shape = (groups, *strides, filters, channels, *taps)
-    group, *rest = symbolic.axes(shape)
-    phases, (out, channel, *tap) = rest[: len(taps)], rest[len(taps) :]
-    flipped = [(n - 1 - t) * s + p for n, t, s, p in zip(taps, tap, strides, phases, strict=True)]
-    w = views.view(w, shape, (group, channel, out, *flipped))
-    w = views.reshape(w, (groups * symbolic.product(strides) * filters, channels, *taps))
-
+    w = views.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
     sizes: list[Dim] = []
-    plain: list[Window] = []
-    for n, window, count in zip(x.shape[2:], sliding, taps, strict=True):
-        size = (n - 1) * window.stride + window.span - window.before - window.after
-        require(symbolic.at_least(size, 1), "the padding leaves a result of size ", size)
-        first, last = window.before // window.stride, (window.before + size - 1) // window.stride
-        plain.append(Window(count, before=count - 1 - first, after=last - (n - 1)))
-        sizes.append(size)
-    y = conv(x, w, plain, groups)
+    for n, window in zip(x.shape[2:], sliding, strict=True):
+        sizes.append((n - 1) * window.stride + window.span - window.before - window.after)
+        require(symbolic.at_least(sizes[-1], 1), "the padding leaves a result of size ", sizes[-1])
+
     shape = (x.shape[0], groups * filters, *sizes)
     sample, feature, *places = symbolic.axes(shape)
-    shifted = [
-        at + window.before % window.stride for at, window in zip(places, sliding, strict=True)
-    ]
+    strides = [window.stride for window in sliding]
+    shifted = [at + each.before % each.stride for at, each in zip(places, sliding, strict=True)]
     phases = [at % stride for at, stride in zip(shifted, strides, strict=True)]
-    position = (feature // filters, *phases, feature % filters)
-    channel = symbolic.flatten(position, (groups, *strides, filters))
     coarse = [at // stride for at, stride in zip(shifted, strides, strict=True)]
+    if all(window.dilation == 1 and window.size % window.stride == 0 for window in sliding):
+        # Every phase reads the same inputs, so they are the filters of one convolution.
+        y = _convolve_phases(x, w, sliding, sizes, [range(stride) for stride in strides])
+        position = (feature // filters, *phases, feature % filters)
+        channel = symbolic.flatten(position, (groups, *strides, filters))
+    else:
+        singles = itertools.product(*([range(p, p + 1) for p in range(n)] for n in strides))
+        y = views.concat([_convolve_phases(x, w, sliding, sizes, each) for each in singles], 1)
+        channel = symbolic.flatten((*phases, feature), (*strides, groups * filters))
     return views.view(y, shape, (sample, channel, *coarse))
 
 
-def _dilate(w: Value, axis: int, dilation: int, length: int) -> Value:
-    """Put zeros between the taps along one axis, and after them up to `length`."""
-    taps = views.move_axis(w, axis, -1)
-    gaps = views.pad(taps[..., None], [0] * (w.rank + 1), [0] * w.rank + [dilation - 1])
-    spread = views.reshape(gaps, (*taps.shape[:-1], taps.shape[-1] * dilation))
-    rest = [0] * (w.rank - 1) + [length - spread.shape[-1]]
-    return views.move_axis(views.pad(spread, [0] * w.rank, rest), -1, axis)
+def _convolve_phases(
+    x: Value, w: Value, sliding: Sequence[Window], sizes: Sequence[Dim], phases: Sequence[range]
+) -> Value:
+    """The outputs of phases whose taps are neighbours, as `[N, groups * phases * filters, ...]`.
+    The weight is `[groups, channels, filters, *taps]`."""
+    groups, channels, filters = w.shape[:3]
+    counts = [len(each) for each in phases]
+    taps = [
+        [t for t in range(window.size) if t * window.dilation % window.stride == each.start]
+        for window, each in zip(sliding, phases, strict=True)
+    ]
+    firsts = [window.before // window.stride for window in sliding]
+    lasts = [(each.before + n - 1) // each.stride for each, n in zip(sliding, sizes, strict=True)]
+    places = [last - first + 1 for first, last in zip(firsts, lasts, strict=True)]
+    total = symbolic.product([groups, *counts, filters])
+    if not all(taps):
+        return views.full((x.shape[0], total, *places), 0, x.dtype)
+
+    shape = (groups, *counts, filters, channels, *map(len, taps))
+    group, *rest = symbolic.axes(shape)
+    phase, (out, channel, *tap) = rest[: len(taps)], rest[len(taps) :]
+    index, plain, skipped = [group, channel, out], [], []
+    for axis, (window, own) in enumerate(zip(sliding, taps, strict=True)):
+        common = math.gcd(window.stride, window.dilation)
+        index.append(own[-1] - tap[axis] * (window.stride // common) + phase[axis])
+        before = own[-1] * window.dilation // window.stride - firsts[axis]
+        after = lasts[axis] - own[0] * window.dilation // window.stride - (x.shape[2 + axis] - 1)
+        added = (symbolic.maximum(amount, 0) for amount in (before, after))
+        plain.append(Window(len(own), 1, window.dilation // common, *added))
+        skipped.append(symbolic.maximum(-before, 0))
+    w = views.reshape(views.view(w, shape, index), (total, channels, *map(len, taps)))
+    y = conv(x, w, plain, symbolic.hint(groups))
+    for axis, (start, count) in enumerate(zip(skipped, places, strict=True), 2):
+        y = views.narrow(y, axis, start, count)
+    return y

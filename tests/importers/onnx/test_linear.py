@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -69,3 +71,34 @@ def test_size_of_a_transposed_convolution(attributes):
 def test_impossible_convolution(w, attributes, message):
     with pytest.raises(fs.Error, match=message):
         evaluate(*one_node("Conv", {"x": X, "w": random(*w)}, free=["x"], **attributes))
+
+
+def scattered(x, w, stride, dilation):
+    """A transposed convolution of vectors, as it is defined."""
+    y = np.zeros((len(x) - 1) * stride + (len(w) - 1) * dilation + 1, np.float32)
+    for place, tap in np.ndindex(len(x), len(w)):
+        y[place * stride + tap * dilation] += x[place] * w[tap]
+    return y
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"), [(3, 2, 1), (2, 1, 3), (3, 4, 2), (4, 2, 1)]
+)
+def test_an_infinity_reaches_only_the_outputs_under_its_taps(size, stride, dilation):
+    x, w = np.float32([1, 2, np.inf, 3, 4]), abs(random(size))
+    inputs = {"x": x[None, None], "w": w[None, None]}
+    options = {"strides": [stride], "dilations": [dilation], "constant": ["w"], "free": ["x"]}
+    (y,) = run(*one_node("ConvTranspose", inputs, **options))
+    assert_close(y[0, 0], scattered(x, w, stride, dilation))
+
+
+def test_transposed_convolution_with_every_small_window():
+    for n, size, stride, dilation in itertools.product((1, 4), (1, 2, 3, 4), (1, 2, 3), (1, 2, 3)):
+        x, w = random(n), random(size, seed=1)
+        whole = scattered(x, w, stride, dilation)
+        for before, after in [(0, 0), (1, 0), (4, 1), (0, 5)]:
+            if before + after < len(whole):
+                window = {"strides": [stride], "dilations": [dilation], "pads": [before, after]}
+                inputs = {"x": x[None, None], "w": w[None, None]}
+                (y,) = evaluate(*one_node("ConvTranspose", inputs, free=["x"], **window))
+                assert_close(y[0, 0], whole[before : len(whole) - after])

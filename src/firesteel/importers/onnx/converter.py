@@ -57,6 +57,7 @@ class Frame:
     attributes: Mapping[str, ir.Attr] = field(default_factory=dict)
     caller: Source | None = None
     depth: int = 0
+    is_main: bool = False
 
     def deeper(self) -> Frame:
         if self.depth >= MAX_NESTING:
@@ -113,7 +114,7 @@ class Converter:
     def convert_model(self, inputs: dict[ir.Value, Any], outputs: Sequence[ir.Value]) -> list[Any]:
         self.given = set(inputs)
         self.pending = needed_nodes(self.model.graph, outputs, inputs)[0]
-        frame = Frame(schemas.opsets(self.model.opset_imports), dict(inputs))
+        frame = Frame(schemas.opsets(self.model.opset_imports), dict(inputs), is_main=True)
 
         def of_declared_ranks() -> list[Any]:
             return [_of_declared_rank(value, self._item(value, frame)) for value in outputs]
@@ -220,8 +221,10 @@ class Converter:
             if result is None and (value.uses() or value.is_graph_output()):
                 message = f"it has no output {n} ({value.name!r})"
                 raise builder.failure(UnsupportedError, message).exception()
-            if isinstance(result, Value) and node.op_type == "Constant":
-                result.name = value.name or ""
+            # A weight goes by its name, which is unique only outside functions.
+            is_weight = node.op_type == "Constant" and frame.is_main
+            if is_weight and result is not None and result.data is not None:
+                result = operands.literal(result.data, value.name or "")
             if value not in self.given:
                 frame.values[value] = result
         return []

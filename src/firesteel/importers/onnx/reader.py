@@ -85,7 +85,8 @@ def read(
         try:
             with building(Graph()) as graph:
                 convert(graph, sizes)
-            return Network(prune(graph), list(map(_name, ends)), dict(loaded.metadata_props))
+            names, metadata = list(map(_name, ends)), dict(loaded.metadata_props)
+            return Network(prune(graph), names, metadata, origin=model)
         except NeverEmpty as found:
             old = found.size
             new = symbolic.symbol(old.name, 1, old.bounds[1], old.hint)
