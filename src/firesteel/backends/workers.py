@@ -43,7 +43,9 @@ def run_all(
     def supervise() -> None:
         command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as worker:
+        with subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, env=environment, process_group=0
+        ) as worker:
             assert worker.stdin and worker.stdout
             for n in take():
                 try:
