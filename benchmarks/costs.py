@@ -28,7 +28,8 @@ print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in l
 _STARTS = {
     peers.FIRESTEEL: "import firesteel as fs; fs.load(sys.argv[1], threads=2).run(x)",
     peers.ORT: (
-        "import onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 2\n"
+        "import onnxruntime as ort; options = ort.SessionOptions()\n"
+        "options.intra_op_num_threads = 2\n"
         "ort.InferenceSession(sys.argv[2], options).run(None, dict(pixel_values=x))"
     ),
 }

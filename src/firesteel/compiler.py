@@ -84,8 +84,8 @@ def build(
     network = _network(model, reading)
     _refuse_host_operators(network.graph, request.options.host_operators)
     image = _compile(network, backends, request, progress)
-    if refittable and not isinstance(model, Network):
-        _, frozen = onnx_weights.split(model, refit.weights(image))
+    if refittable and network.origin is not None:
+        _, frozen = onnx_weights.split(network.origin, refit.weights(image))
         image = replace(image, manifest=replace(image.manifest, frozen=frozen))
     return Engine(image)
 

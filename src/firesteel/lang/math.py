@@ -74,12 +74,18 @@ def _power_of_two(n: Number) -> Number:
     return bitcast((n + 127) << 23, FLOAT32)
 
 
+@kernel
 def exp(x: Number) -> Number:
     """Within 1.5 ULP, through the subnormal results too."""
-    vanishes = x < -104.0  # Kept out of the products, since underflow is slow on some cores.
-    m, bits = _exp_parts(select(vanishes, 0.0, minimum(x, 89.0)))
-    n = bits - bitcast(number(_ROUNDER), INT32)
-    return select(vanishes, 0.0, m * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+    if any_lane(abs(x) > 87.0):
+        vanishes = x < -104.0  # Kept out of the products, since underflow is slow on some cores.
+        m, bits = _exp_parts(select(vanishes, 0.0, minimum(x, 89.0)))
+        n = bits - bitcast(number(_ROUNDER), INT32)
+        result = select(vanishes, 0.0, m * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+    else:
+        m, bits = _exp_parts(x)
+        result = m * _power_of_two(bits)
+    return result
 
 
 def exp_nonpositive(x: Number) -> Number:

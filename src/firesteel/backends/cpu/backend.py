@@ -21,6 +21,7 @@ from firesteel.backends.cpu import (
     product,
     serial,
     winograd,
+    winograd_kernel,
 )
 from firesteel.backends.cpu.targets import TARGETS, Target
 from firesteel.backends.program import KernelCode, Progress
@@ -37,7 +38,7 @@ _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     product.PackedMatMul: product.generate_matmul,
     product.PackedConv: product.generate_conv,
     depthwise.DepthwiseConv: depthwise.generate,
-    winograd.WinogradConv: winograd.generate,
+    winograd.WinogradConv: winograd_kernel.generate,
     attention.PackedAttention: attention.generate,
     Scan: serial.generate_scan,
     Sort: serial.generate_sort,

@@ -1,4 +1,4 @@
-"""Depthwise convolution, with vectors along the channels.
+"""Convolutions whose groups are single channels, or a few. Vectors run along the channels.
 
 A block of neighbouring outputs shares each input that it loads. The addresses of the block's
 inputs go in a table, with a row of zeros for the padding, so the inner loop knows no borders.
@@ -7,13 +7,14 @@ inputs go in a table, with a row of zeros for the padding, so the inner loop kno
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from firesteel import lang, ops, symbolic
+from firesteel.backends.cpu import microkernel
 from firesteel.backends.cpu.elements import Scope, sweep
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.targets import Target
@@ -21,19 +22,21 @@ from firesteel.dtypes import FLOAT32, INT64
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Conv
-from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
+from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
 
 # As many sums as two multiply-adds a cycle need, to cover their latency.
 _BLOCK = 8
 _MAX_TAPS = 31
+# Larger groups are faster as matrix products.
+_MAX_GROUP = 24
 _TASK_VECTORS = 256
 
 
 @dataclass(frozen=True)
 class DepthwiseConv(Primitive):
-    """`Conv` with one filter for each channel, whose weights are `[*taps, C]`."""
+    """`Conv` with as many filters as channels. Its weights are `[taps * C / groups, C]`, packed."""
 
     conv: Conv
 
@@ -44,7 +47,12 @@ class DepthwiseConv(Primitive):
         return [(x.dtype, (*x.shape[:2], *self.conv.places(x.shape)))]
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        return self.conv.evaluate(sizes, inputs[0], np.moveaxis(inputs[1], -1, 0)[:, None])
+        x, taps = inputs[0], [window.size for window in self.conv.windows]
+        w = microkernel.unpack(inputs[1], x.shape[1]).reshape(*taps, -1, x.shape[1])
+        return self.conv.evaluate(sizes, x, np.moveaxis(w, (-1, -2), (0, 1)))
+
+    def needs_dense(self, operand: int) -> bool:
+        return operand == 1
 
     def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
         return self.conv.products(result, *inputs)
@@ -53,20 +61,31 @@ class DepthwiseConv(Primitive):
         return -1 if operand == 1 else 1
 
 
-def lower(conv: Conv, x: Value, w: Value) -> Value | None:
-    """The convolution by this kernel, if it has enough channels and few enough taps."""
-    fits = x.dtype == FLOAT32 and w.shape[0] == conv.groups and conv.groups >= 4
-    if not fits or not conv.windows or max(window.size for window in conv.windows) > _MAX_TAPS:
+def lower(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
+    """The convolution by this kernel, if it has enough channels and its groups suit a vector."""
+    channels, group = w.shape[:2]
+    if not (
+        isinstance(channels, int)
+        and isinstance(group, int)
+        and channels == x.shape[1]
+        and channels >= 4
+    ):
         return None
-    by_tap = ops.move_axis(ops.squeeze(w, 1), 0, -1)
-    return emit(DepthwiseConv(conv), x, by_tap)
+    lanes = min(target.lanes(FLOAT32), 1 << channels.bit_length() - 1)
+    if group > 1 and lanes % group:
+        lanes = math.gcd(lanes, group)  # A vector holds whole groups, or lies within one.
+    is_short = all(window.size <= _MAX_TAPS for window in conv.windows) and group <= _MAX_GROUP
+    if x.dtype != FLOAT32 or conv.groups == 1 or not conv.windows or not is_short or lanes < 4:
+        return None
+    by_tap = ops.reshape(ops.transpose(w, (*range(2, w.rank), 1, 0)), (-1, channels))
+    return emit(DepthwiseConv(conv), x, microkernel.pack(by_tap, lanes))
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
     generator = _Generator(spec, target)
     generator.tasks()
     outputs = symbolic.product(generator.shape)
-    return outputs * (generator.outer_taps * generator.last.size + 12) // (2 * generator.lanes)
+    return outputs * (generator.w.shape[1] + 12) // (2 * generator.lanes)
 
 
 class _Generator:
@@ -74,8 +93,12 @@ class _Generator:
         assert isinstance(spec.primitive, DepthwiseConv)
         conv = spec.primitive.conv
         self.x, self.w = (x for x in spec.operands if isinstance(x, Strided))
-        self.scope, self.channels = Scope(target), conv.groups
-        self.lanes = min(target.lanes(FLOAT32), 1 << self.channels.bit_length() - 1)
+        self.scope, self.channels, self.lanes = (
+            Scope(target),
+            int(self.x.shape[1]),
+            int(self.w.shape[-1]),
+        )
+        self.group = self.channels // conv.groups
         *self.outer, self.last = conv.windows
         self.outer_taps = math.prod(window.size for window in self.outer)
         self.shape = (self.x.shape[0], self.channels, *conv.places(self.x.shape))
@@ -140,16 +163,33 @@ class _Generator:
     @kernel
     def _sum(self, scope: Scope, channel: Any) -> None:
         lanes, sums = scope.lanes, Registers((self.block,), lang.splat(0.0, scope.lanes))
-        tap = symbolic.index("tap", self.outer_taps)
-        outer = symbolic.unflatten(tap, [window.size for window in self.outer])
-        for number in range(self.outer_taps):
-            row = scope.at({tap: number}).pointer(self.w, (*outer, 0, 0)) + channel
-            weights = [row.load(t * self.w.strides[-2], lanes) for t in unroll(self.last.size)]
-            addresses = self.table + number * len(self.uses)
+        group, size = self.group, self.last.size
+        panel = scope.pointer(self.w, (0, 0, 0)) + channel * self.w.shape[1]
+
+        def add(addresses: Pointer, row: Pointer, read: Callable[[Pointer], Number]) -> None:
+            weights = [row.load(t * group * self.lanes, lanes) for t in unroll(size)]
             for n, uses in enumerate(self.uses.values()):
-                x = lang.pointer(addresses[n], FLOAT32).load(channel, lanes)
+                x = read(lang.pointer(addresses[n], FLOAT32))
                 for output, t in uses:
                     sums[output] = lang.fma(x, weights[t], sums[output])
+
+        for number in range(self.outer_taps):
+            addresses, row = (
+                self.table + number * len(self.uses),
+                panel + number * (size * group * self.lanes),
+            )
+            if group >= lanes > 1:
+                first = channel // group * group
+                for n in range(group):
+                    add(addresses, row + n * self.lanes, lambda pixel: pixel[first + n])
+            else:
+                for member in unroll(group):
+                    picks = [lane // group * group + member for lane in unroll(lanes)]
+                    add(
+                        addresses,
+                        row + member * self.lanes,
+                        lambda pixel: _spread(pixel.load(channel, lanes), picks),
+                    )
         for output in unroll(self.block):
             self.sums.store(output * self.channels + channel, sums[output])
 
@@ -158,3 +198,7 @@ class _Generator:
         width = self.lanes * min(4, 1 << (self.channels // self.lanes).bit_length() - 1)
         for start in range(0, self.channels, width):
             self.epilogue.finish([(scope, (sums + start).load)], start, width)
+
+
+def _spread(x: Number, picks: list[int]) -> Number:
+    return x if x.lanes == 1 else lang.shuffle(x, x, picks)

@@ -150,22 +150,29 @@ class Scope:
             bits = memory[offset]
         elif stride == 1:
             bits = memory.load(offset, lanes, self.mask)
-        elif stride == 2 and self.mask is None:
-            # The second load overlaps the first, so that it ends on the last element needed.
-            halves = memory.load(offset, lanes), memory.load(offset + lanes - 1, lanes)
-            bits = lang.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
         elif stride is None:
             bits = memory.gather(self._offsets(offset, stride), self.mask)
         elif symbolic.bounds(stride) != (0, 1):
             if self.mask is not None and lang.any_lane(~self.mask):
                 bits = memory.gather(self._offsets(offset, stride), self.mask)
             else:
-                bits = lang.vector([(memory + offset)[self.size(n * stride)] for n in range(lanes)])
+                bits = self._strided(memory + offset, stride)
         elif self.size(stride) == 1:  # A broadcast that is decided at run time.
             bits = memory.load(offset, lanes, self.mask)
         else:
             bits = lang.splat(memory[offset], lanes)
         return arithmetic.from_memory(bits, term.dtype, self.target)
+
+    def _strided(self, first: Pointer, stride: Dim) -> Number:
+        lanes = self.lanes
+        if stride == -1:
+            backwards = first.load(1 - lanes, lanes)
+            return lang.shuffle(backwards, backwards, range(lanes)[::-1])
+        if stride == 2:
+            # The second load overlaps the first, so that it ends on the last element needed.
+            halves = first.load(0, lanes), first.load(lanes - 1, lanes)
+            return lang.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
+        return lang.vector([first[self.size(n * stride)] for n in range(lanes)])
 
     @kernel
     def _masked(self, term: Term) -> Number:

@@ -9,8 +9,9 @@ from typing import Any
 
 from firesteel import dtypes, lang, symbolic
 from firesteel.backends.cpu import arithmetic, transposing
-from firesteel.backends.cpu.elements import Scope, cost, sweep, unmasked
+from firesteel.backends.cpu.elements import Scope, buffer, cost, sweep, unmasked
 from firesteel.backends.cpu.targets import Target
+from firesteel.dtypes import DType
 from firesteel.graph import functions
 from firesteel.graph.terms import Term
 from firesteel.lang import Number, kernel, parallel
@@ -95,7 +96,9 @@ def _price(spec: Kernel, loop: Any, lanes: int) -> float:
                 total += 3 * lanes * share
             elif term is spec.place and _transposes(spec, loop, lanes):
                 total += 5
-            elif low < 0 or high > (1 if term is spec.place else 2):
+            elif (low, high) not in ((0, 0), (0, 1), (1, 1)) and (
+                term is spec.place or stride not in (-1, 2)
+            ):
                 total += 1.5 * lanes * share
         if term.kind == "masked" and loop in symbolic.symbols(*term.indices):
             total += 4
@@ -178,7 +181,7 @@ def _row(nest: _Nest, scope: Scope) -> None:
     spec = nest.spec
     rounds = _rounds(spec)
     passes = [[term.operands[0] for term in reductions] for reductions in rounds] + [[spec.value]]
-    kept = _Kept(nest, passes)
+    kept = _Kept(nest, scope, passes)
     for reductions, elements in zip(rounds, passes, strict=False):
         _hoist(nest, scope, elements)
         sums = [_Sum(term, nest, scope) for term in reductions]
@@ -277,36 +280,38 @@ class _Sum:
 
 
 class _Kept:
-    """Costly values that several passes over a row need. The first leaves them in scratch."""
+    """Costly values that several passes over a row need. The first pass leaves them in memory."""
 
-    def __init__(self, nest: _Nest, passes: Sequence[Sequence[Term]]) -> None:
-        self.columns = nest.spec.columns
+    def __init__(self, nest: _Nest, scope: Scope, passes: Sequence[Sequence[Term]]) -> None:
+        spec = nest.spec
+        self.place = symbolic.flatten(spec.columns, [column.extent for column in spec.columns])
         self.rows: dict[Term, lang.Pointer] = {}
         self.ready: set[Term] = set()
         earlier: set[Term] = set()
-        for roots in passes if nest.axis in self.columns else ():
+        for roots in passes if nest.axis in spec.columns else ():
             for term in unmasked(roots, earlier.__contains__):
-                if (
-                    term in earlier
-                    and term not in self.rows
-                    and cost(unmasked([term])) >= _WORTH_KEEPING
-                ):
-                    self.rows[term] = lang.scratch(
-                        arithmetic.in_register(term.dtype), volume(self.columns)
-                    )
+                is_shared = term in earlier and term not in self.rows
+                if is_shared and cost(unmasked([term])) >= _WORTH_KEEPING:
+                    self.rows[term] = self._memory(spec, scope, arithmetic.in_register(term.dtype))
             earlier |= nest.in_columns.intersection(unmasked(roots))
 
+    def _memory(self, spec: Kernel, scope: Scope, dtype: DType) -> lang.Pointer:
+        """The result's own row if that fits, so that its cache misses hide behind the work."""
+        start = spec.place.indices[0] - self.place
+        if self.rows or dtype != spec.place.dtype or symbolic.symbols(start) & set(spec.columns):
+            return lang.scratch(dtype, volume(spec.columns))
+        return buffer(spec.place.detail, dtype) + scope.size(start)
+
     def supply(self, scope: Scope, roots: Sequence[Term]) -> None:
-        place = symbolic.flatten(self.columns, [column.extent for column in self.columns])
-        for term in reversed(unmasked(roots, self.ready.__contains__)):
-            if term in self.ready:
-                scope.values[term] = self.rows[term].load(
-                    scope.size(place), scope.lanes, scope.mask
-                )
-        for term in unmasked(roots, self.ready.__contains__):
+        needed = unmasked(roots, self.ready.__contains__)
+        for term in (term for term in needed if term in self.ready):
+            scope.values[term] = self.rows[term].load(
+                scope.size(self.place), scope.lanes, scope.mask
+            )
+        for term in needed:
             if term in self.rows and term not in self.ready:
                 value = lang.splat(scope.value(term), scope.lanes)
-                self.rows[term].store(scope.size(place), value, scope.mask)
+                self.rows[term].store(scope.size(self.place), value, scope.mask)
 
     def finish_pass(self, roots: Sequence[Term]) -> None:
         self.ready |= self.rows.keys() & set(unmasked(roots, self.ready.__contains__))

@@ -21,6 +21,8 @@ from firesteel.passes.matching import assume_below
 
 # With this few channels a tap is too short a loop, so the input is padded and its taps merge.
 _FEW_CHANNELS = 8
+# In smaller groups, Winograd's transforms would cost what its products save.
+_WIDE_GROUP = 16
 _CELL_SIDES = (1, 2, 4)
 # To move one vector into a cell, or out of it.
 _COPY_CYCLES = 4
@@ -73,13 +75,15 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
 
 
 def _conv(conv: Conv, x: Value, w: Value, target: Target, uses_winograd: bool) -> Value:
-    if conv.groups > 1 and w.shape[1] == 1:
-        result = depthwise.lower(conv, x, w)
-        return convolutions.depthwise(conv, x, w) if result is None else result
     is_stored = w.data is not None and w.node is None and w.size != 0
-    if uses_winograd and conv.groups == 1 and w.dtype == dtypes.FLOAT32 and is_stored:
+    is_wide = conv.groups == 1 or symbolic.hint(w.shape[1]) >= _WIDE_GROUP
+    if uses_winograd and is_wide and w.dtype == dtypes.FLOAT32 and is_stored:
         if (result := _with_fewer_products(conv, x, w, target)) is not None:
             return result
+    if (result := depthwise.lower(conv, x, w, target)) is not None:
+        return result
+    if conv.groups > 1 and w.shape[1] == 1:
+        return convolutions.depthwise(conv, x, w)
     taps = math.prod(window.size for window in conv.windows)
     is_thin = symbolic.hint(x.shape[1]) < _FEW_CHANNELS and conv.groups == 1
     if is_thin or taps > product.MAX_PADDED_TAPS:
@@ -99,7 +103,8 @@ def _with_fewer_products(conv: Conv, x: Value, w: Value, target: Target) -> Valu
     shape = (x.shape[0], filters, *conv.places(x.shape))
     cycles, transforms = winograd.choose(conv, x.shape, filters, target)
     best, enough = None, _CELL_GAIN * cycles
-    for side in _CELL_SIDES if all(window.dilation == 1 for window in conv.windows) else ():
+    has_cells = conv.groups == 1 and all(window.dilation == 1 for window in conv.windows)
+    for side in _CELL_SIDES if has_cells else ():
         cells = polyphase.Cells(conv, side)
         estimate, theirs = winograd.choose(
             cells.conv, cells.input_shape(x.shape), filters * math.prod(cells.outputs), target

@@ -59,7 +59,7 @@ class Shape:
         return sorted(set(some) - {0}) or [1]
 
 
-def choose(target: Target, dtype: np.dtype, columns: Dim) -> Shape:
+def choose(target: Target, dtype: np.dtype, columns: Dim, rows: Dim = 0) -> Shape:
     """The tile that takes the fewest cycles for a row of this many columns."""
 
     def cycles(shape: Shape) -> float:
@@ -70,6 +70,9 @@ def choose(target: Target, dtype: np.dtype, columns: Dim) -> Shape:
         return -(-max(symbolic.hint(columns), 1) // shape.width) * step / shape.rows * traffic
 
     shapes = [Shape(tile.rows, tile.vectors, target.lanes(dtype)) for tile in target.tiles]
+    if rows in (1, 2) and symbolic.hint(columns) >= _FULL_SUMS * shapes[0].lanes:
+        # So few rows need a wider panel to have enough sums.
+        return Shape(int(rows), _FULL_SUMS // int(rows), shapes[0].lanes)
     best = min(shapes, key=cycles)
     return shapes[0] if cycles(shapes[0]) <= 1.05 * cycles(best) else best
 

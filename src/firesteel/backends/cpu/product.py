@@ -96,7 +96,9 @@ def pack_filters(w: Value, groups: int, width: int) -> Value:
 
 
 def lower_matmul(a: Value, b: Value, target: Target) -> Value:
-    tile = microkernel.choose(target, a.dtype, b.shape[-1])
+    tile = microkernel.choose(
+        target, a.dtype, b.shape[-1], symbolic.product(a.shape[b.rank - 2 : -1])
+    )
     return emit(PackedMatMul(b.shape[-1], tile), a, microkernel.pack(b, tile.width))
 
 
