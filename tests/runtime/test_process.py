@@ -1,5 +1,7 @@
 """What only a process of its own can show: imports, forks, signals, exits and memory."""
 
+import signal
+
 import pytest
 
 from tests.engines import calling, counter, lookup, mlp, python
@@ -97,6 +99,18 @@ def test_ctrl_c_stops_a_long_run_and_the_engine_goes_on(tmp_path):
         signal.setitimer(signal.ITIMER_REAL, 0)
     """
     assert python(tmp_path, script, counter=counter()) == "[6.][6.][6.][3000000.] True\n"
+
+
+def test_ctrl_c_ends_a_program_that_has_endless_work_queued(tmp_path):
+    script = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.excepthook = lambda *_: None
+        counter, stream = fs.load("counter"), fs.Stream()
+        futures = [counter.submit({"trips": 2**39, "x": [0]}, stream=stream) for _ in range(3)]
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        futures[-1].result()
+    """
+    assert python(tmp_path, script, -signal.SIGINT, counter=counter()) == ""
 
 
 def test_a_signal_at_any_moment_around_a_python_operator_is_never_lost(tmp_path):

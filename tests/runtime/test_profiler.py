@@ -4,8 +4,10 @@ import pytest
 
 import firesteel as fs
 from firesteel.format import abi
+from firesteel.runtime import limits
 from tests import engines
 from tests.engines import PATIENCE, counter, mlp, rows, same
+from tests.onnx_models import parse, random
 
 
 def test_totals_for_each_kernel_and_layer():
@@ -21,6 +23,23 @@ def test_totals_for_each_kernel_and_layer():
     operators = {name for row in profiler.layers() for name in row.detail.split(" + ")}
     assert operators >= {"MatMul", "Relu", "Softmax"}
     assert all(seconds > 0 for seconds in mlp().time_launches(rows(9), 2))
+
+
+def test_work_is_counted_at_the_sizes_of_each_run():
+    engine = fs.build(parse("g (float[n, 64] x) => (y) { y = MatMul(x, w) }", w=random(64, 128)))
+    with fs.Profiler() as profiler:
+        engine.run(random(3, 64)), engine.run(random(7, 64))
+    (row,) = profiler.kernels()
+    assert row.operations == 2 * 10 * 64 * 128
+    assert row.bytes == 4 * (10 * 64 + 2 * 64 * 128 + 10 * 128)
+
+
+def test_the_share_of_the_nearer_limit(monkeypatch):
+    assert limits.Limits(100, 10).share(50, 1, 2) == ("compute", 0.25)
+    assert limits.Limits(100, 10).share(50, 10, 2) == ("memory", 0.5)
+    monkeypatch.setattr(limits, "_BYTES", 1 << 20)
+    measured = mlp().measure_limits()
+    assert measured.operations_per_second > 0 and measured.bytes_per_second > 0
 
 
 def test_a_long_loop_is_counted_in_full_though_the_timeline_is_capped():

@@ -54,7 +54,7 @@ def test_a_model_that_differs_in_more_than_weights_is_refused():
         }}"""
         return parse(text, scale=np.float32(scale))
 
-    engine = fs.build(model(), refittable=True)
+    engine = fs.build(fs.read(model()), refittable=True)
     for other in (model(operator="Sub"), model(scale=3), model(alpha=0.25), engines.mlp_model()):
         with pytest.raises(fs.ModelError, match="more than its weights"):
             engine.refit(other)

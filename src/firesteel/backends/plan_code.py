@@ -21,6 +21,7 @@ from firesteel.graph import Failure
 from firesteel.graph.core import SEED
 from firesteel.lang import INDEX, WORDS, Number, Pointer, control, kernel
 from firesteel.schedule import plan as steps
+from firesteel.schedule import work
 from firesteel.schedule.plan import Buffer, Kernel, Plan, Step
 from firesteel.symbolic import Call, Dim, Expr, Symbol
 
@@ -241,6 +242,11 @@ class _Frame:
             else:
                 assert key == FAILURE_RECORD
                 self.words[n] = self.state[Run.DEVICE_FAILURE]
+        with lang.when(self.state[Run.WORK]):
+            totals = lang.pointer(self.state[Run.WORK], INT64) + 2 * self.linked.sites[step]
+            known = dict(self.sizes)
+            totals[0] += lang.size(work.operations(step), known)
+            totals[1] += lang.size(work.traffic(step), known)
         handle = lang.pointer(self.state[Run.KERNELS], INT64)[self.kernel_numbers[step.kernel]]
         needs = map(self.size, (code.tasks, code.scratch_bytes, code.cycles))
         self._pass_on(

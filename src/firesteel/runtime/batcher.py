@@ -54,7 +54,7 @@ class _Group:
 class Batcher:
     """Takes requests from any number of threads, and runs them in batches on one or more engines.
 
-    A batch starts once it has `max_batch` rows, or its oldest request has waited `timeout` seconds.
+    A batch starts once it has `max_batch` rows, or has kept a free engine for `timeout` seconds.
     `input_axes` and `output_axes` give the batch axis of tensors by name, or None for one with no
     rows. Requests are merged, split and padded only if the build proved that the model keeps rows
     apart along those axes, or if `independent` vouches for it.
@@ -129,19 +129,22 @@ class Batcher:
 
     def _next_batch(self, engine: Engine) -> list[_Piece]:
         """Wait for a batch that is due. With none in sight, give the engine back."""
+        # Callers that have just been answered get the timeout to come back. Without that, they
+        # would stay out of step with those that waited, and batches would stay small.
+        free_since = time.monotonic()
         with self._changed:
             while self._groups or self._changed.wait_for(lambda: self._groups, _LINGER_SECONDS):
                 group = min(self._groups.values(), key=self._due)
-                if (left := self._due(group) - time.monotonic()) <= 0:
+                if (left := self._due(group, free_since) - time.monotonic()) <= 0:
                     return self._take(group)
                 self._changed.wait(left)
             self._unserved.append(engine)
             return []
 
-    def _due(self, group: _Group) -> float:
+    def _due(self, group: _Group, free_since: float = -math.inf) -> float:
         first = group.requests[0]
         is_full = group.rows >= self.max_batch or not self._layout.is_divisible(first.rows)
-        return first.arrival + (0 if is_full else self.timeout)
+        return first.arrival if is_full else max(first.arrival, free_since) + self.timeout
 
     def _take(self, group: _Group) -> list[_Piece]:
         first = group.requests[0]

@@ -8,7 +8,7 @@ import random
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firesteel import errors
 from firesteel.format import abi
@@ -19,6 +19,9 @@ from firesteel.runtime import native
 from firesteel.runtime.buffer import Buffer
 from firesteel.runtime.device import Device
 from firesteel.runtime.host import Host, Operators, stored
+
+if TYPE_CHECKING:
+    from firesteel.runtime.limits import Limits
 
 Shapes = list[tuple[int, ...]]
 _SEED = int(Run.SEED)
@@ -45,6 +48,10 @@ class Module:
 
     def new_context(self, operators: Operators) -> Context:
         raise NotImplementedError
+
+    def limits(self) -> Limits | None:
+        """The most that the device can do for one run, if this kind can measure that."""
+        return None
 
 
 class Context:

@@ -17,7 +17,7 @@ from firesteel.format.abi import Run
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program
 from firesteel.runtime import cores as system
-from firesteel.runtime import native
+from firesteel.runtime import limits, native
 from firesteel.runtime.context import Context, Module
 from firesteel.runtime.device import Device, Usage
 from firesteel.runtime.host import Operators
@@ -126,7 +126,7 @@ class _CpuModule(Module):
             if (key := (runtime.tobytes(), device)) not in _pools:
                 _pools[key] = _Pool(runtime, device)
         self.pool = _pools[key]
-        names = [abi.PREFIX + "run", abi.PREFIX + "infer", *program.kernels]
+        names = [*(abi.PREFIX + name for name in ("run", "infer", "limit")), *program.kernels]
         library = native.Library(image.parts(f"{program.target}/code"), names)
         kernels = [library.address(name) for name in program.kernels]
         weights = [native.address_of(part) for part in image.parts(f"{program.target}/weights")]
@@ -134,6 +134,10 @@ class _CpuModule(Module):
 
     def new_context(self, operators: Operators) -> Context:
         return _CpuContext(self, operators)
+
+    def limits(self) -> limits.Limits:
+        multiply_add = self.library.function(abi.PREFIX + "limit", 1)
+        return limits.measure(multiply_add, self.pool.device.cores, self.threads)
 
 
 class _CpuContext(Context):

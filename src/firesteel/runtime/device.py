@@ -62,13 +62,13 @@ class Device:
 
     def bind(self) -> None:
         """Make this the calling thread's device: the one for its new engines and buffers."""
-        _bound.set((*_bound.get()[:-1], self))
         self.attend()
+        _bound.set((*_bound.get()[:-1], self))
 
     def __enter__(self) -> Self:
         """Bind this device until the block ends."""
-        _bound.set((*_bound.get(), self))
         self.attend()
+        _bound.set((*_bound.get(), self))
         return self
 
     def __exit__(self, *_: object) -> None:

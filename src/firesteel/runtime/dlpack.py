@@ -58,7 +58,7 @@ def _open(capsule: Any) -> tuple[_Tensor, bool]:
     return _Tensor.from_address(_pointer(capsule, _PLAIN)), False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Borrowed:
     device: Device
     # It keeps the memory alive. Off the CPU it only describes it, and must not be read.

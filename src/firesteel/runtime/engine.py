@@ -27,6 +27,7 @@ from firesteel.runtime.streams import Future, Stream
 
 if TYPE_CHECKING:
     from firesteel.runtime.context import Shapes
+    from firesteel.runtime.limits import Limits
 
 Outputs = dict[str, Any]
 
@@ -235,6 +236,10 @@ class Engine:
         with tracing.span("refit"), self._changing():
             image = refit.refitted(self.image, weights, device, self._threads)
             self._placement, self.image = self._place(image), image
+
+    def measure_limits(self) -> Limits | None:
+        """How fast its threads can compute and read memory at best. It is None on a GPU."""
+        return self._placed().module.limits()
 
     def time_launches(self, inputs: Any, runs: int = 1) -> list[float]:
         """The mean seconds that a run spends in each of `program.launches`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from firesteel.errors import DeviceError, InputError, OutOfMemoryError, TargetError
+from firesteel.errors import DeviceError, Error, InputError, OutOfMemoryError, TargetError
 from firesteel.format.abi import Run
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program, TensorSpec
@@ -82,10 +82,8 @@ class Placement:
     @contextmanager
     def context(self) -> Iterator[Context]:
         context = self._take_context()
-        try:
-            yield context
-        finally:
-            self._idle.append(context)
+        yield context
+        self._idle.append(context)
 
     def run(
         self,
@@ -96,18 +94,25 @@ class Placement:
     ) -> dict[str, Any]:
         """Run now, on the calling thread. Cancelling `future` stops it."""
         tensors, context = self.tensors(inputs), self._take_context()
+        is_sound = False  # After Ctrl-C, which can come at any point, its state is not trusted.
         try:
             if future is not None:
                 future.watch(context.state)
             if self._has_objects or out is not None or workspace is not None or tracing.profiler:
-                return self._run_with_options(context, tensors, out, workspace)
-            results = _blank_results(context, tensors)
-            context.run(tensors, results)
+                outputs = self._run_with_options(context, tensors, out, workspace)
+            else:
+                context.run(tensors, results := _blank_results(context, tensors))
+                outputs = dict(zip(self._output_names, results))  # noqa: B905 (strict is slow)
+            is_sound = True
+        except Error:
+            is_sound = True
+            raise
         finally:
             if future is not None:
                 future.watch(None)
-            self._idle.append(context)
-        return dict(zip(self._output_names, results))  # noqa: B905 (a keyword doubles its cost)
+            if is_sound:
+                self._idle.append(context)
+        return outputs
 
     def tensors(self, inputs: Any) -> list[Any]:
         """Each input, dense, of the right type and rank, and where the device can take it."""

@@ -36,6 +36,8 @@ class Timing:
     total: float
     minimum: float
     maximum: float
+    operations: float  # In all calls, as the direct method would count them.
+    bytes: float  # Read and written in all calls, each counted once in a call.
 
     @property
     def mean(self) -> float:
@@ -49,6 +51,7 @@ class _Record:
         self.program = program
         self.calls, self.total, self.most = np.zeros((3, len(program.launches)), np.int64)
         self.least = np.full(len(program.launches), np.iinfo(np.int64).max)
+        self.work = np.zeros((len(program.launches), 2))
         self.entries: list[np.ndarray] = []
 
     def add(self, entries: np.ndarray) -> None:
@@ -109,12 +112,16 @@ class Profiler:
                 if kept := self._admit(len(entries)):
                     record.entries.append(entries[:kept].copy())
 
-        state[Run.LOG], context.host.on_check_in = native.address_of(log), empty_log
+        work = np.zeros((len(context.program.launches), 2), np.int64)
+        state[Run.LOG], state[Run.WORK] = native.address_of(log), native.address_of(work)
+        context.host.on_check_in = empty_log
         try:
             yield
         finally:
-            state[Run.LOG], context.host.on_check_in = 0, None
+            state[Run.LOG], state[Run.WORK], context.host.on_check_in = 0, 0, None
             empty_log()
+            with self._lock:
+                self._record(context.program).work += work
 
     def _record(self, program: Program) -> _Record:
         if id(program) not in self._records:  # A program is far too large to hash at every run.
@@ -148,7 +155,8 @@ class Profiler:
                         max(record.most[sites]),
                     )
                     seconds = (int(time) * _NANOSECOND for time in times)
-                    rows.append(Timing(*key, int(record.calls[sites].sum()), *seconds))
+                    calls, work = int(record.calls[sites].sum()), record.work[sites].sum(0).tolist()
+                    rows.append(Timing(*key, calls, *seconds, *work))
         return sorted(rows, key=lambda row: -row.total)
 
     def timeline(self) -> dict[str, Any]:

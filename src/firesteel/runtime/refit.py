@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +18,15 @@ from firesteel.runtime.device import Device
 from firesteel.runtime.placement import Placement, choose
 
 _NAMES_SHOWN = 5
+_recipes: weakref.WeakKeyDictionary[Image, dict[str, Image | None]] = weakref.WeakKeyDictionary()
 
 
 def recipe_of(image: Image, program: Program) -> Image | None:
-    stored = image.sections.get(f"{program.target}/recipe")
-    return container.read(stored[0]) if stored else None
+    known = _recipes.setdefault(image, {})
+    if program.target not in known:
+        stored = image.sections.get(f"{program.target}/recipe")
+        known[program.target] = container.read(stored[0]) if stored else None
+    return known[program.target]
 
 
 def _typed(part: np.ndarray, spec: TensorSpec) -> np.ndarray:
@@ -99,7 +104,7 @@ def _from_model(model: Any, image: Image, current: Mapping[str, Any]) -> dict[st
     from firesteel.importers.onnx.weights import split
 
     if not image.manifest.frozen:
-        raise OptionError("this engine was not built straight from ONNX: refit it with a mapping")
+        raise OptionError("this engine was not built from ONNX: refit it with a mapping")
     found, frozen = split(model, current)
     if frozen != image.manifest.frozen:
         raise ModelError(

@@ -11,6 +11,7 @@ import concurrent.futures
 import itertools
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -247,7 +248,12 @@ _dispatcher = _Dispatcher()
 
 @atexit.register
 def _finish() -> None:
-    """Queued work is finished before the interpreter exits."""
+    """Queued work is finished before the interpreter exits, unless Ctrl-C is what ended it."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for stream in _dispatcher.active.copy():
+            for future, name, *_ in reversed(stream._jobs.copy()):
+                if name:
+                    future.cancel()
     with _dispatcher.lock:
         _dispatcher.all_done.wait_for(lambda: not _dispatcher.active)
 
