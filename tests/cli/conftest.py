@@ -67,6 +67,8 @@ class CommandLine:
 def firesteel(capsys, tmp_path, monkeypatch):
     """Runs a command line in this process, in an empty folder, and checks its status."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("firesteel.runtime.limits._BYTES", 1 << 20)
+    monkeypatch.setattr("firesteel.runtime.limits._ROUNDS", 1000)
     return CommandLine(capsys)
 
 

@@ -24,7 +24,8 @@ def test_commands_on_an_engine_never_import_the_compiler(samples):
     script = """
 import contextlib, sys
 from firesteel.cli import main
-for command in ("run -i 1,2,3 -i 2", "bench --duration 0", "profile --duration 0", "inspect"):
+timed = ["bench --duration 0", "profile --no-limits --duration 0"]
+for command in ["run -i 1,2,3 -i 2", "inspect", *timed]:
     try:
         main([*command.split(), sys.argv[1]])
     except SystemExit as ending:

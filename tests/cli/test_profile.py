@@ -12,6 +12,16 @@ def test_time_is_shared_out_among_kernels_and_layers(firesteel, samples):
         assert sum(row["ms_per_run"] for row in rows) == pytest.approx(report["kernel_ms"])
 
 
+def test_the_share_of_the_limit(firesteel, samples):
+    profile = ["profile", samples("fixed.engine"), "--duration", 0, "--json"]
+    report = firesteel(*profile).json
+    (row,) = report["kernels"]
+    assert (row["limit"], row["bytes_per_run"]) == ("memory", 2 * 6 * 4)
+    speed = row["bytes_per_run"] / (row["ms_per_run"] / 1e3)
+    assert row["share_of_limit"] == pytest.approx(speed / report["limits"]["bytes_per_second"])
+    assert firesteel(*profile, "--no-limits").json["kernels"][0]["limit"] is None
+
+
 def test_the_tables(firesteel, samples):
     profile = ["profile", samples("lookup.engine"), "--duration", 0, "--size", "length=7"]
     assert "float32[1, 7, 4]" in firesteel(*profile).out
