@@ -108,8 +108,10 @@ def _compile(
         programs.append(program)
         sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
     progress("packing weights", 0, 1)
-    facts = network.metadata, tuple(programs), batchings(network.graph, request.refittable)
-    manifest = Manifest(firesteel.__version__, *specs(network), *facts)
+    (inputs, outputs), proved = specs(network), batchings(network.graph, request.refittable)
+    manifest = Manifest(
+        firesteel.__version__, inputs, outputs, network.metadata, tuple(programs), proved
+    )
     return container.assemble(manifest, sections)
 
 

@@ -77,18 +77,20 @@ CONVOLUTIONS = {
 }
 
 
+def convolution(name):
+    channels, filters, groups, sliding = CONVOLUTIONS[name]
+    w = weight(filters, channels // groups, *(window.size for window in sliding))
+    bias, space = weight(filters, *[1] * len(sliding)), ("h", "w", "d")[: len(sliding)]
+    return graphs.trace(
+        lambda x: ops.relu(ops.conv(x, w, sliding, groups) + bias), ("n", channels, *space)
+    )
+
+
 @every_table
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution(name, tiles):
-    channels, filters, groups, sliding = CONVOLUTIONS[name]
-    w, bias = (
-        weight(filters, channels // groups, *(s.size for s in sliding)),
-        weight(filters, *[1] * len(sliding)),
-    )
-    space = ("h", "w", "d")[: len(sliding)]
-    traced = graphs.trace(
-        lambda x: ops.relu(ops.conv(x, w, sliding, groups) + bias), ("n", channels, *space)
-    )
+    traced = convolution(name)
+    _, channels, *space = traced.inputs[0].shape
     engine = graphs.build(traced, tiles)
     if name in ("winograd", "winograd, dilated"):
         assert "winogradconv" in graphs.kinds(engine)

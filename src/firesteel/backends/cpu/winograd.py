@@ -61,7 +61,7 @@ class WinogradConv(Primitive):
 def choose(
     conv: Conv, shape: Shape, filters: int, target: Target
 ) -> tuple[float, Transforms | None]:
-    """The fewest cycles that each group of a float32 convolution of an input of this shape can take,
+    """The fewest cycles that each group of a float32 convolution can take, for an input like this,
     and the transforms for that, or None if the direct one is the cheapest."""
     tile, channels = (
         microkernel.choose(target, FLOAT32, filters // conv.groups),
