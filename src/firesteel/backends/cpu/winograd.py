@@ -25,6 +25,7 @@ from firesteel.symbolic import Dim, Shape
 Transforms: TypeAlias = tuple[Transform, ...]
 
 LARGEST_WEIGHT = 2.0**20
+_FEW_CHANNELS = 128
 # For the cost model: the cycles that a transform takes for one vector at one point.
 _TRANSFORM_CYCLES = 4
 
@@ -79,8 +80,9 @@ def choose(
         changing = 0 if transforms is direct else patches * vectors * _TRANSFORM_CYCLES
         return points * (math.hypot(products, traffic) + changing)
 
-    # Errors multiply from axis to axis, so only a single one can afford the longest transform.
-    longest = 8 if sum(window.size > 1 for window in conv.windows) == 1 else 6
+    # Errors multiply from axis to axis and grow with the channels, and the longest has the most.
+    is_single = sum(window.size > 1 for window in conv.windows) == 1
+    longest = 8 if is_single and channels <= _FEW_CHANNELS else 6
     options = itertools.product(*(toom_cook.choices(w.size, longest) for w in conv.windows))
     applies = len(conv.windows) <= 2 and all(window.stride == 1 for window in conv.windows)
     best = min([direct, *(options if applies and channels % 4 == 0 else ())], key=cycles)
