@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint test-all bench
+.PHONY: demo test lint test-all test-gpu bench
 .NOTPARALLEL:
 
 # Compile a sentence encoder, search with it, and check it against ONNX Runtime.
@@ -27,6 +27,14 @@ lint: $(VENV)/.installed-dev
 # The slow tests that `test` leaves out. pytest exits with 5 when it selects none.
 test-all: $(VENV)/.installed-dev $(VENV)/.installed-demo $(VENV)/.installed-cuda
 	$(BIN)/pytest -n 2 -m "heavy and not gpu" || [ $$? -eq 5 ]
+
+# It uses $(PYTHON) as it is and installs nothing, so it needs no network. docs/gpu.md lists what
+# that Python must have. The benchmark runs even if a test has failed.
+test-gpu: export PYTHONPATH := $(CURDIR)/src
+test-gpu: export OMP_NUM_THREADS := 1
+test-gpu:
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 -m gpu tests/cuda; tests=$$?; \
+	$(PYTHON) -m benchmarks.gpu $(ARGS) && exit $$tests
 
 # For example: make bench ARGS="resnet50 minilm --json results.json"
 bench: $(VENV)/.installed-bench

@@ -1,0 +1,138 @@
+"""The tiles of products and of attention, and estimates of how long each takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from firesteel import dtypes
+from firesteel.backends.cuda.targets import Settings, Target
+from firesteel.dtypes import FLOAT32, DType
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of a result that one block computes. For attention the columns are keys."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+    splits: int = 1  # How many blocks share its depth.
+    uses_maps: bool = False  # Plain matrices come through the copy engine.
+    residents: int = 0  # If not 0, this many blocks on each processor take tile after tile.
+
+    def __str__(self) -> str:
+        extras = f"/{self.splits}" * (self.splits > 1) + " maps" * self.uses_maps
+        extras += f" resident{self.residents}" * (self.residents > 0)
+        return f"{self.rows}x{self.columns}x{self.depth} w{self.warps} s{self.stages}{extras}"
+
+    def shared_bytes(self, itemsize: int) -> int:
+        return (self.rows + self.columns) * self.depth * itemsize * self.stages
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+
+
+_M = {"uses_maps": True}
+_HOPPER = (
+    Tile(128, 256, 64, 8, 4, **_M),
+    Tile(128, 256, 64, 8, 3, residents=1, **_M),
+    Tile(128, 192, 64, 8, 4, **_M),
+    Tile(128, 128, 64, 8, 3, **_M),
+    Tile(128, 128, 64, 4, 3, **_M),
+    Tile(128, 128, 64, 8, 3),
+    Tile(128, 128, 64, 8, 5, **_M),
+    Tile(128, 128, 64, 8, 4, residents=1, **_M),
+    Tile(256, 64, 64, 8, 3, **_M),
+    Tile(128, 64, 64, 4, 3, **_M),
+    Tile(128, 64, 64, 4, 3),
+    Tile(128, 64, 32, 4, 3),
+    Tile(64, 128, 64, 4, 3, **_M),
+    Tile(64, 192, 64, 4, 3, **_M),
+    Tile(64, 128, 64, 4, 4, **_M),
+    Tile(64, 64, 64, 4, 3),
+    Tile(64, 64, 64, 4, 6, **_M),
+    Tile(64, 64, 128, 4, 3, **_M),
+    Tile(64, 32, 64, 4, 4),
+    Tile(64, 32, 128, 4, 4),
+    Tile(64, 32, 128, 4, 4, **_M),
+    Tile(64, 16, 128, 4, 5, **_M),
+    Tile(32, 32, 128, 4, 5),
+    Tile(16, 32, 256, 4, 4),
+    Tile(64, 64, 64, 4, 6, 4, **_M),
+    Tile(64, 32, 128, 4, 4, 2, **_M),
+    Tile(64, 32, 128, 4, 4, 3, **_M),
+    Tile(64, 32, 64, 4, 6, 4, **_M),
+    Tile(64, 32, 64, 4, 6, 8, **_M),
+)
+_AMPERE = (
+    Tile(128, 128, 32, 4, 4),
+    Tile(128, 64, 32, 4, 4),
+    Tile(64, 64, 64, 4, 4),
+    Tile(32, 32, 128, 4, 4),
+    Tile(32, 32, 64, 4, 4, 4),
+    Tile(16, 32, 128, 4, 4),
+)
+_WITHOUT_TENSOR_CORES = (
+    Tile(128, 64, 16, 4, 3),
+    Tile(64, 64, 16, 4, 3),
+    Tile(32, 32, 32, 4, 3),
+    Tile(32, 32, 32, 4, 3, 4),
+    Tile(16, 32, 32, 2, 3, 8),
+    Tile(16, 16, 32, 2, 3),
+)
+# With no `dot` for a type, a block forms every product of a step.
+_WITHOUT_DOT = (Tile(32, 32, 8, 4, 1),)
+
+_ATTENTION = (
+    Tile(128, 64, 0, 8, 2),
+    Tile(128, 64, 0, 4, 2),
+    Tile(64, 64, 0, 4, 2),
+    Tile(64, 32, 0, 4, 3),
+    Tile(64, 128, 0, 4, 2),
+    Tile(16, 128, 0, 4, 2),
+    Tile(32, 64, 0, 2, 2),
+)
+_FLOAT32_ATTENTION = (Tile(32, 32, 0, 4, 2),)
+
+
+def for_product(dtype: DType, settings: Settings) -> list[Tile]:
+    if dtypes.is_half(dtype):
+        return list(_HOPPER if settings.target.is_hopper else _AMPERE)
+    if dtype == FLOAT32 and settings.tf32:
+        return [replace(tile, depth=tile.depth // 2) for tile in _AMPERE]
+    return list(_WITHOUT_TENSOR_CORES if dtype == FLOAT32 else _WITHOUT_DOT)
+
+
+def for_attention(dtype: DType) -> list[Tile]:
+    return list(_ATTENTION if dtypes.is_half(dtype) else _FLOAT32_ATTENTION)
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def product_cycles(
+    tile: Tile, sizes: Sizes, dtype: DType, has_cores: bool, target: Target
+) -> float:
+    blocks = sizes.batches * _ceil(sizes.rows, tile.rows) * _ceil(sizes.columns, tile.columns)
+    each = _ceil(blocks * tile.splits, target.processors)
+    depth = _ceil(sizes.depth, tile.depth * tile.splits) * tile.depth
+    area = tile.rows * tile.columns
+    rate = (2048 if tile.rows >= 64 else 1024) if has_cores else 64
+    step = max(area / rate, (tile.rows + tile.columns) * dtype.itemsize / 48)
+    return each * (depth * step + area / 16 + 300) + (2000 + area * tile.splits / 8) * (
+        tile.splits > 1
+    )
+
+
+def attention_cycles(tile: Tile, sizes: Sizes, target: Target) -> float:
+    each = _ceil(sizes.batches * _ceil(sizes.rows, tile.rows), target.processors)
+    keys = _ceil(sizes.columns, tile.columns) * tile.columns
+    return each * (keys * (tile.rows + 32) / 8 + 300) + 200 * keys / tile.columns

@@ -1,0 +1,173 @@
+"""A program on a GPU, and the side of its function table that needs the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from firesteel import dtypes, errors
+from firesteel.format import abi, cuda
+from firesteel.format.abi import Run
+from firesteel.format.container import Image
+from firesteel.format.cuda import QUEUE_WORDS, Queue, Request
+from firesteel.format.manifest import Program
+from firesteel.format.memory import round_up
+from firesteel.runtime import native
+from firesteel.runtime.context import Context, Module
+from firesteel.runtime.cuda.driver import Gpu, Memory
+from firesteel.runtime.cuda.launches import Kernels, Launcher, token
+from firesteel.runtime.cuda.staging import ALIGNMENT, VECTOR_BYTES, Staging
+from firesteel.runtime.device import Device
+from firesteel.runtime.host import Host, Operators
+
+_FUNCTIONS = [name for name in abi.TABLE if name != "call_host"]
+_FAILURE_WORDS = 1 + abi.MAX_DETAILS
+_USED, _REQUEST, _LOG, _CANCEL = int(Queue.USED), int(Queue.REQUEST), int(Run.LOG), int(Run.CANCEL)
+
+
+class CudaModule(Module):
+    def __init__(self, image: Image, program: Program, device: Device, gpu: Gpu) -> None:
+        names = [abi.PREFIX + name for name in ("run", "infer", *_FUNCTIONS)]
+        library = native.Library(image.parts(f"{program.target}/code"), names)
+        described = cuda.from_parts(image.parts(f"{program.target}/kernels"))
+        self.code = Kernels(gpu, described, cuda.capability(program.target))
+        parts = image.parts(f"{program.target}/weights")
+        sizes = [round_up(len(part), ALIGNMENT) for part in parts]
+        with gpu:
+            self._weights = gpu.allocate(sum(sizes))
+            addresses, at = [], self._weights.address
+            for part, size in zip(parts, sizes, strict=True):
+                gpu.copy(at, native.address_of(part), len(part))
+                addresses.append(at)
+                at += size
+            gpu.wait()
+        super().__init__(image, program, device, 1, library, self.code.handles, addresses)
+
+    def new_context(self, operators: Operators) -> Context:
+        with self.code.gpu:
+            return CudaContext(self, operators)
+
+
+class CudaContext(Context):
+    def __init__(self, module: CudaModule, operators: Operators) -> None:
+        functions = {name: module.library.address(abi.PREFIX + name) for name in _FUNCTIONS}
+        super().__init__(module, functions, operators)
+        self.gpu = module.code.gpu
+        self.server = _Server(module, self.state, self.blocks, self.host)
+        self._serve = native.Callback(self.server.serve, errors.DeviceError.code)
+        self.server.queue[Queue.SERVE] = self._serve.address
+        self._starts = self.input_starts + self.output_starts
+
+    def execute(self, inputs: Sequence[Any], results: Sequence[Any]) -> int:
+        server, state = self.server, self.state
+        if state[Run.WORKSPACE] % VECTOR_BYTES:
+            raise errors.InputError(
+                f"a workspace on a GPU must start at a multiple of {VECTOR_BYTES}"
+            )
+        is_whole = False
+        with self.gpu:
+            try:
+                server.launcher.addresses = addresses = server.staging.upload(inputs, results)
+                for n, start in enumerate(self._starts):
+                    # A Python operator reads the descriptors, and needs real addresses in them.
+                    self.tensors[start] = addresses[n] if server.calls_host else token(n)
+                status = self.entry(self.address)
+                if status == 0 and server.calls_host:
+                    server.staging.start_downloads()
+                    self.gpu.wait()
+                is_whole = status == 0
+            finally:
+                if not is_whole:
+                    server.abandon()
+                server.staging.finish(is_whole)
+        raised = None if is_whole else self._serve.take_error()
+        if raised is not None:
+            state[Run.FAILURE] = state[Run.CANCEL] = 0
+            raise raised
+        return status
+
+
+class _Server:
+    """Carries out the table's requests. It does not refer to its context, so that dropping an
+    engine frees its device memory at once."""
+
+    def __init__(self, module: CudaModule, state: Any, blocks: Any, host: Host) -> None:
+        self.gpu, self.state, self.blocks, self.host = module.code.gpu, state, blocks, host
+        self.failures, self.calls_host = module.program.failures, bool(module.program.host_calls)
+        self.launcher, self.staging = Launcher(module.code), Staging(self.gpu)
+        self.queue = (ctypes.c_int64 * QUEUE_WORDS)()
+        self._entries = ctypes.addressof(self.queue) + 8 * Queue.ENTRIES
+        self._blocks: dict[int, Memory] = {}
+        # Kernels report straight into the host's memory, so a run that goes well copies nothing.
+        self._pinned = self.gpu.pinned(8 * (_FAILURE_WORDS + 1))
+        self._failure = (ctypes.c_int64 * _FAILURE_WORDS).from_address(self._pinned.address)
+        self._failure[0] = 0
+        state[Run.DEVICE], state[Run.DEVICE_FAILURE] = (
+            ctypes.addressof(self.queue),
+            self._pinned.address,
+        )
+
+    def serve(self) -> None:
+        request, *operands = self.queue[_REQUEST:_USED]
+        self._flush()
+        if request == Request.ALLOCATE:
+            self._allocate(*operands)
+        elif request == Request.COPY:
+            destination, source, size = operands
+            landing = self._pinned.address + 8 * _FAILURE_WORDS if size <= 8 else destination
+            self.gpu.copy(landing, self.launcher.resolve(source), size)
+            self._wait()
+            ctypes.memmove(destination, landing, size)
+        elif request == Request.SYNCHRONIZE:
+            if not self.calls_host:  # Then this is the end of the run.
+                self.staging.start_downloads()
+            self._wait()
+
+    def abandon(self) -> None:
+        """Leave nothing behind of a run that failed. The caller may free its tensors next."""
+        self.queue[_USED] = 0
+        self.gpu.wait()
+        self._failure[0] = 0
+
+    def _flush(self) -> None:
+        if self.state[_CANCEL]:
+            raise errors.CancelledError("the run was cancelled")
+        if used := self.queue[_USED]:
+            queue, self.queue[_USED] = ctypes.string_at(self._entries, 8 * used), 0
+            if self.state[_LOG]:
+                self._log(self.launcher.time(queue))
+            else:
+                self.launcher.send(queue)
+
+    def _wait(self) -> None:
+        self.gpu.wait()
+        if number := self._failure[0]:
+            raise self.failures[number - 1].exception(self._failure[1:])
+
+    def _allocate(self, block: int, size: int, keep: int) -> None:
+        self._wait()
+        old = self._blocks.get(block) if keep else None
+        if old is None:
+            self.blocks[2 * block : 2 * block + 2] = 0, 0
+            self._blocks.pop(block, None)
+        # A block that keeps its contents grows with every trip of a loop.
+        new = self.gpu.allocate(max(size, 2 * old.size) if old else size)
+        if old:
+            self.gpu.copy(new.address, old.address, min(keep, old.size))
+            self.gpu.wait()
+        self._blocks[block] = new
+        self.blocks[2 * block : 2 * block + 2] = new.address, new.size
+
+    def _log(self, times: Sequence[tuple[int, float, float]]) -> None:
+        origin = time.monotonic_ns() - int(1e9 * times[-1][2])
+        shape = abi.LOG_ENTRIES, len(abi.LOG_FIELDS)
+        log = native.array_at(self.state[_LOG], dtypes.INT64, shape)
+        for site, *ends in times:
+            span = (origin + int(1e9 * seconds) for seconds in ends)
+            log[self.state[Run.LOGGED]] = site, 0, threading.get_ident(), *span
+            self.state[Run.LOGGED] += 1
+            if self.state[Run.LOGGED] == abi.LOG_ENTRIES and self.host.on_check_in:
+                self.host.on_check_in()

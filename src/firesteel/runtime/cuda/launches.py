@@ -1,0 +1,129 @@
+"""Send queued launches to the GPU. A queue that has been seen before is replayed as a graph.
+
+The plan is given a token in place of the address of each input and output. So a queue is the same
+wherever the caller's tensors are, and only the launches that touch one that moved are changed.
+"""
+
+from __future__ import annotations
+
+import array
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from firesteel.format import cuda
+from firesteel.format.cuda import COUNTERS, Entry
+from firesteel.runtime.cuda.driver import Call, Function, Gpu, Graph, Memory
+
+MOST_GRAPHS = 32
+_MOST_SEEN = 1024
+
+
+def token(tensor: int) -> int:
+    return -1 - tensor
+
+
+class Kernels:
+    """A program's kernels on one GPU. Each variant is loaded when it is first launched."""
+
+    def __init__(self, gpu: Gpu, kernels: Sequence[cuda.Kernel], built_for: int) -> None:
+        self.gpu, self.kernels, self.built_for = gpu, kernels, built_for
+        self.handles = [n << 32 | kernel.arguments for n, kernel in enumerate(kernels)]
+        self._loaded: dict[tuple[int, int], Function] = {}
+
+    def function(self, kernel: int, variant: int) -> Function:
+        if (key := (kernel, variant)) not in self._loaded:
+            loaded = self.gpu.load(self.kernels[kernel].variants[variant], self.built_for)
+            self._loaded.setdefault(key, loaded)
+        return self._loaded[key]
+
+
+@dataclass(frozen=True)
+class _Launch:
+    site: int
+    function: Function
+    tasks: int
+    scratch_bytes: int
+    arguments: Sequence[int]
+    tokens: Sequence[int]  # The numbers of the arguments that are tokens.
+
+
+@dataclass
+class _Replay:
+    graph: Graph
+    external: Sequence[tuple[int, _Launch]]
+    addresses: Sequence[int]
+
+
+class Launcher:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels, self.gpu = kernels, kernels.gpu
+        self.addresses: Sequence[int] = ()  # What the tokens stand for in this run.
+        self.replays: OrderedDict[bytes, _Replay] = OrderedDict()
+        self._seen: set[int] = set()
+        self._scratch = Memory(0, 0)
+
+    def resolve(self, address: int) -> int:
+        return self.addresses[token(address)] if address < 0 else address
+
+    def send(self, queue: bytes) -> None:
+        if (replay := self.replays.get(queue)) is None:
+            launches = self._read(queue)
+            if hash(queue) not in self._seen or len(launches) == 1:
+                if len(self._seen) == _MOST_SEEN:
+                    self._seen.clear()
+                self._seen.add(hash(queue))
+                for launch in launches:
+                    self.gpu.launch(self._call(launch))
+                return
+            graph = self.gpu.graph([self._call(launch) for launch in launches])
+            external = [pair for pair in enumerate(launches) if pair[1].tokens]
+            replay = self.replays[queue] = _Replay(graph, external, self.addresses)
+            if len(self.replays) > MOST_GRAPHS:
+                self.replays.popitem(last=False)
+        elif replay.addresses != self.addresses:
+            replay.addresses = ()
+            for n, launch in replay.external:
+                replay.graph.change(n, self._call(launch))
+            replay.addresses = self.addresses
+        self.replays.move_to_end(queue)
+        replay.graph.launch()
+
+    def time(self, queue: bytes) -> list[tuple[int, float, float]]:
+        """Run launches one by one. Returns each one's site, and its start and end in seconds."""
+        launches = self._read(queue)
+        graph = self.gpu.graph([self._call(x) for x in launches], range(len(launches) + 1))
+        graph.launch()
+        self.gpu.wait()
+        times = graph.times()
+        return [(launch.site, times[n], times[n + 1]) for n, launch in enumerate(launches)]
+
+    def _read(self, queue: bytes) -> list[_Launch]:
+        """The launches, with scratch memory ready for them."""
+        launches = list(self._entries(array.array("q", queue)))
+        most = max(launch.scratch_bytes for launch in launches)
+        if most and 4 * COUNTERS + most > self._scratch.size:
+            self.gpu.wait()
+            self.replays.clear()
+            scratch = self.gpu.allocate(4 * COUNTERS + 2 * most)
+            self.gpu.clear(scratch.address, 4 * COUNTERS)
+            self._scratch = scratch
+        return launches
+
+    def _entries(self, words: Sequence[int]) -> Iterator[_Launch]:
+        at = 0
+        while at < len(words):
+            site, handle, tasks, scratch_bytes = words[at : at + Entry.ARGUMENTS]
+            number, count = divmod(handle, 1 << 32)
+            at += Entry.ARGUMENTS + count
+            arguments = words[at - count : at]
+            buffers = range(1, 1 + self.kernels.kernels[number].buffers)
+            function = self.kernels.function(number, arguments[0])
+            tokens = [n for n in buffers if arguments[n] < 0]
+            yield _Launch(site, function, tasks, scratch_bytes, arguments, tokens)
+
+    def _call(self, launch: _Launch) -> Call:
+        arguments = [*launch.arguments, self._scratch.address]
+        for n in launch.tokens:
+            arguments[n] = self.resolve(arguments[n])
+        return Call(launch.function, launch.tasks, arguments)

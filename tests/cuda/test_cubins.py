@@ -1,0 +1,96 @@
+"""Ahead-of-time builds, which need no GPU, and the instructions in what they make."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import firesteel as fs
+from firesteel.format import cuda
+from tests.quantize import networks
+
+pytestmark = pytest.mark.heavy
+CACHE = Path("~/.cache/firesteel/models").expanduser()
+
+
+def kernels(engine, tmp_path):
+    """Each variant, and its machine code as text."""
+    import triton
+
+    (program,) = engine.image.manifest.programs
+    for kernel in cuda.from_parts(engine.image.parts(f"{program.target}/kernels")):
+        for variant in kernel.variants:
+            (file := tmp_path / "kernel.cubin").write_bytes(variant.cubin)
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", file]
+            yield variant, subprocess.check_output(command, text=True)
+
+
+def check(engine, tmp_path, is_half, tf32=False):
+    products = 0
+    for variant, code in kernels(engine, tmp_path):
+        uses_tensor_cores = bool(re.search(r"\bHG?MMA\b", code))
+        is_product = variant.name in ("tiledmatmul", "tiledconv", "flashattention")
+        assert uses_tensor_cores == (is_product and (is_half or tf32)), variant.tile
+        assert bool(variant.ptx) != variant.starts_early
+        if is_product or variant.name == "reduce":
+            assert re.search(r"\b(LDG|LDGSTS)\.E[.\w]*\.(64|128)\b|UTMALDG", code), variant.tile
+        products += is_product
+    assert products >= 4
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "tf32"),
+    [
+        ("cuda:sm_90", "fp16", False),
+        ("cuda:sm_80", "bf16", False),
+        ("cuda:sm_90", "model", False),
+        ("cuda:sm_80", "model", True),
+    ],
+)
+@pytest.mark.parametrize("name", ["transformer", "residual"])
+def test_tensor_cores_and_vector_loads(name, target, precision, tf32, tmp_path):
+    if name == "transformer":
+        model, shapes = networks.transformer(384, 6), {"x": (8, 128, 384), "keep": (8, 1, 1, 128)}
+    else:
+        model, shapes = networks.residual_network(64, 224), {"x": (8, 3, 224, 224)}
+    keywords = {"precision": precision, "options": {"tf32": tf32}, "shapes": shapes}
+    check(fs.build(model, target=target, **keywords), tmp_path, precision != "model", tf32)
+
+
+@pytest.mark.parametrize("precision", ["model", "fp16"])
+@pytest.mark.parametrize("name", ["resnet50", "minilm", "vit_base"])
+def test_benchmark_models(name, precision, tmp_path):
+    from benchmarks import models
+
+    if not (path := CACHE / f"{name}.onnx").exists():
+        pytest.skip(f"run `python -m benchmarks.models {name}` first")
+    shapes = {name: x.shape for name, x in models.inputs(name).items()}
+    engine = fs.build(path, target="cuda:sm_90", precision=precision, shapes=shapes)
+    check(engine, tmp_path, precision == "fp16")
+
+
+def test_with_no_gpu_an_engine_builds_and_says_why_it_cannot_run(tmp_path):
+    script = """
+import os
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+import firesteel as fs
+from tests import onnx_models
+model = onnx_models.parse("g (float[n] x) => (y) { y = Relu(x) }")
+for target in ("cuda", "cuda:sm_80"):
+    try:
+        fs.build(model, target=target).run([[1.0]])
+    except fs.DeviceError as error:
+        print(error)
+print(fs.build(model, target=["cuda:sm_90", "host"]).device.name)
+"""
+    root = Path(__file__).parents[2]
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=root).splitlines()
+    assert "NVIDIA driver" in lines[0] and "cuda:sm_80 or cuda:sm_90" in lines[0]
+    assert "NVIDIA driver" in lines[1] and lines[2] == "cpu"
+
+
+def test_an_unknown_architecture():
+    with pytest.raises(fs.TargetError, match="cuda, cuda:sm_80, cuda:sm_90"):
+        fs.build(networks.residual_network(), target="cuda:sm_35")

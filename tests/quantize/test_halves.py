@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import firesteel as fs
+from firesteel import graph, ops, quantize
+from firesteel.graph.products import MatMul
+from tests import graphs
+from tests.graphs import random
+from tests.quantize import networks
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", networks.CASES)
+def test_networks_stay_close(name, precision):
+    make, inputs = networks.CASES[name]
+    least, most = networks.ERRORS[precision]
+    assert least < networks.error(fs.build(make(), precision=precision), make(), inputs(2)) < most
+
+
+def products(traced):
+    return [n.inputs[0].dtype.name for n in traced.walk() if isinstance(n.primitive, MatMul)]
+
+
+def test_a_product_whose_weights_overflow_stays_in_float32():
+    small, large = graph.constant(random(8, 8)), graph.constant(random(8, 8) * 1e6)
+    traced = graphs.trace(lambda x: x @ small @ large, (2, 8))
+    assert products(quantize.apply(traced, "fp16")) == ["float16", "float32"]
+    assert products(quantize.apply(traced, "bf16")) == ["bfloat16", "bfloat16"]
+
+
+def test_squares_sums_and_masks_do_not_round():
+    def function(x, mask):
+        y = x @ graph.constant(np.eye(8, dtype="f"))
+        squares, masked = y * y, y + mask
+        return [ops.reduce_sum(squares, 1), masked - ops.reduce_max(masked, 1, keepdims=True)]
+
+    traced = graphs.trace(function, (2, 8), (2, 8))
+    inputs = np.full((2, 8), 1000, "f"), np.full((2, 8), -3e38, "f")
+    sums, shifted = graph.evaluate(quantize.apply(traced, "fp16"), inputs)
+    assert (sums == 8e6).all() and (shifted == 0).all()
+
+
+def test_other_types_are_left_alone():
+    traced = graphs.trace(lambda a, b: [a @ a, b @ b], ("float64", (4, 4)), ("int32", (4, 4)))
+    assert products(quantize.apply(traced, "fp16")) == ["float64", "int32"]
+
+
+def test_an_unknown_precision():
+    with pytest.raises(fs.OptionError, match=r"no precision 'int4'.* model, fp16, bf16"):
+        fs.build(networks.residual_network(), precision="int4")
