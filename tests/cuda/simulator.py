@@ -161,7 +161,7 @@ def _interpreting(function, allocations):
     from firesteel.backends.cuda import device
 
     Handle, builder = interpreter.TensorHandle, interpreter.interpreter_builder
-    plain = {n: getattr(builder, n) for n in ("cast_impl", "create_dot", "create_masked_load")}
+    plain = {n: getattr(builder, n) for n in ("binary_op", "create_dot", "create_masked_load")}
     starts, ends = np.array(sorted((x.address, x.address + x.size) for x in allocations), "u8").T
 
     def numbers(x):
@@ -172,6 +172,10 @@ def _interpreting(function, allocations):
         if kind.scalar == tl.bfloat16:
             return Handle(numbers(x).astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
         return Handle(numbers(x).astype(interpreter._get_np_dtype(kind)), kind.scalar)
+
+    def binary_op(a, b, function):
+        result = plain["binary_op"](a, b, function)
+        return Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def ones(kind):
         return Handle(np.full(1, -1).astype(interpreter._get_np_dtype(kind)), kind.scalar)
@@ -233,6 +237,7 @@ def _interpreting(function, allocations):
             mock.patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
             mock.patch.multiple(
                 builder,
+                binary_op=binary_op,
                 cast_impl=cast,
                 create_dot=dot,
                 create_masked_load=checked(plain["create_masked_load"], 1),

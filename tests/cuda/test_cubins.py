@@ -86,7 +86,9 @@ for target in ("cuda", "cuda:sm_80"):
 print(fs.build(model, target=["cuda:sm_90", "host"]).device.name)
 """
     root = Path(__file__).parents[2]
-    lines = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=root).splitlines()
+    lines = subprocess.check_output(
+        [sys.executable, "-c", script], text=True, cwd=root
+    ).splitlines()
     assert "NVIDIA driver" in lines[0] and "cuda:sm_80 or cuda:sm_90" in lines[0]
     assert "NVIDIA driver" in lines[1] and lines[2] == "cpu"
 

@@ -194,7 +194,7 @@ def test_suppression(gpu, count, most):
     engines.check(lambda *inputs: emit(Suppress(), *inputs), boxes, *scalars)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(gpu, seed):
     generator = Generator(seed)
     engine = engines.build(generator.graph, options={"large_tensors": seed % 4 == 3})

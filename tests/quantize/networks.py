@@ -8,7 +8,8 @@ from tests.graphs import random
 
 def _weights(**shapes):
     return {
-        name: random(*shape, seed=n) / np.float32(np.sqrt(shape[0] if len(shape) == 2 else np.prod(shape[1:])))
+        name: random(*shape, seed=n)
+        / np.float32(np.sqrt(shape[0] if len(shape) == 2 else np.prod(shape[1:])))
         for n, (name, shape) in enumerate(shapes.items())
     }
 

@@ -65,8 +65,9 @@ def _rounded(graph: Graph) -> set[Value]:
             activations.add(result)
             users = [user for user in readers[result] if not _rearranges(user)]
             # One with only a bias added is shared by the parts of an activation function.
-            is_shared = len(users) > 1 and sum(active) > 1
-            if is_shared or not all(isinstance(user.primitive, Map) for user in users):
+            is_stored = len(users) > 1 and sum(active) > 1
+            is_stored |= isinstance(primitive, Concat)
+            if is_stored or not all(isinstance(user.primitive, Map) for user in users):
                 rounded.add(result)
     return rounded - set(map(unviewed, graph.outputs))
 

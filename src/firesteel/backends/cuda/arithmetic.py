@@ -135,6 +135,10 @@ def rough_terms(roots: Sequence[Term]) -> set[Term]:
     everything = terms.walk(roots)
     exact: set[Term] = set()
     for term in reversed(everything):
-        if term in exact or term.kind in ("load", "checked") or not dtypes.is_float(term.dtype) or (term.kind == "apply" and term.detail not in (*_CONTINUOUS, "cast", "where")):
+        if term.kind == "apply":
+            is_smooth = term.detail in (*_CONTINUOUS, "cast", "where")
+        else:
+            is_smooth = term.kind in ("masked", "reduced")
+        if term in exact or not (is_smooth and dtypes.is_float(term.dtype)):
             exact.update(term.operands)
     return set(everything) - exact

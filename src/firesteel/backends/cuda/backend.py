@@ -75,17 +75,15 @@ class CudaBackend:
         launches: dict[Kernel, list[Launch]] = defaultdict(list)
         for launch in plan.launches:
             launches[launch.kernel].append(launch)
-        uses = {spec: Use.of(group) for spec, group in launches.items()}
+        uses = {spec: Use.of(group, self.settings) for spec, group in launches.items()}
         target, timed = self.settings.target, {}
         if points := tuning.points(plan, self.tune):
-            timed = tuning.winners(
-                uses, points, self.settings, self.stopwatch(target.name), progress
-            )
+            timed = tuning.winners(uses, points, self.stopwatch(target.name), progress)
         choices: dict[Kernel, _Choice] = {}
         for spec, use in uses.items():
             progress("generating kernels", len(choices), len(uses))
-            choices[spec] = self._choose(use, timed.get(spec, {}))
-        jobs = [uses[spec].job(x) for spec in uses for x in choices[spec].sources.values()]
+            choices[spec] = _choose(use, timed.get(spec, {}))
+        jobs = [forms.job(x) for choice in choices.values() for x in choice.sources.values()]
         binaries = iter(
             toolchain.compile_all(jobs, lambda done: progress("compiling", done, len(jobs)))
         )
@@ -121,16 +119,16 @@ class CudaBackend:
             target.name, "cuda", Processor(host.architecture, host.features), sections
         )
 
-    def _choose(self, use: Use, timed: Mapping[Sizes, Tile]) -> _Choice:
-        choice = _choose(use, self.settings, timed)
-        if any(isinstance(limit, int) and limit > LIMIT for limit in _limits(use.first, choice)):
-            return _choose(use, replace(self.settings, large_tensors=True), timed)
-        return choice
+
+def _choose(use: Use, timed: Mapping[Sizes, Tile]) -> _Choice:
+    choice = _variants(use.first.kernel, use.settings, timed)
+    if any(isinstance(limit, int) and limit > LIMIT for limit in _limits(use.first, choice)):
+        return _variants(use.first.kernel, replace(use.settings, large_tensors=True), timed)
+    return choice
 
 
-def _choose(use: Use, settings: Settings, timed: Mapping[Sizes, Tile]) -> _Choice:
-    spec = use.first.kernel
-    if (family := variants.family(spec, settings, not use.unaligned)) is None:
+def _variants(spec: Kernel, settings: Settings, timed: Mapping[Sizes, Tile]) -> _Choice:
+    if (family := variants.family(spec, settings)) is None:
         return _Choice({None: variants.generate(spec, settings, None)}, 0)
     sources: dict[Tile | None, Source] = {}
 

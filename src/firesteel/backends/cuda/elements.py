@@ -46,6 +46,19 @@ class Scope(Indices):
             inner.conditions += (holds if isinstance(holds, Code) else self.condition(holds),)
         return inner
 
+    def wait(self, *roots: Term) -> None:
+        """Wait for earlier launches, and start the plain loads of some terms long before their
+        use. Weights need not wait."""
+        everything = terms.walk(roots)
+        hidden = set(terms.walk(term for term in everything if term.kind == "masked"))
+        loads = [x for x in everything if x.kind == "load" and not x.operands and x not in hidden]
+        for load in loads:
+            if load.detail in self.source.settings.constants:
+                self.read(load)
+        self.source.wait()
+        for load in loads:
+            self.read(load)
+
     def give(self, root: Term, value: Code) -> None:
         """Supply the argument that `root` is over."""
         self.known.update((term, value) for term in terms.walk([root]) if term.kind == "argument")
@@ -72,11 +85,14 @@ class Scope(Indices):
 
     def read(self, load: Term) -> Code:
         """An element in the type that it has in memory, or zero where it is not in use."""
-        offset = self.offset(load)
-        address = f"{self.buffer(load.detail, load.dtype)} + {offset}"
-        if (mask := self.mask(offset)) is None:
-            return self.source.let(f"tl.load({address})", offset)
-        return self.source.let(f"device.read({address}, {mask})", offset, mask)
+        if (key := ("bits", load)) not in self.known:
+            offset = self.offset(load)
+            address = f"{self.buffer(load.detail, load.dtype)} + {offset}"
+            if (mask := self.mask(offset)) is None:
+                self.known[key] = self.source.let(f"tl.load({address})", offset)
+            else:
+                self.known[key] = self.source.let(f"device.read({address}, {mask})", offset, mask)
+        return self.known[key]
 
     def store(self, place: Term, value: Code) -> None:
         offset = self.offset(place)

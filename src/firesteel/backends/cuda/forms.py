@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from firesteel.backends.cuda.source import SCRATCH, Source
+from firesteel.backends.cuda.targets import Settings
 from firesteel.backends.cuda.toolchain import Binary, Job
 from firesteel.backends.program import Slot
 from firesteel.format import cuda
@@ -17,17 +18,14 @@ class Use:
     """What the launches of one kernel have in common."""
 
     first: Launch
-    unaligned: frozenset[Slot]
+    settings: Settings
 
     @staticmethod
-    def of(launches: Sequence[Launch]) -> Use:
-        buffers = (pair for launch in launches for pair in enumerate(launch.buffers))
-        return Use(launches[0], frozenset(Slot(n) for n, x in buffers if x.offset % 16 != 0))
-
-    def job(self, source: Source) -> Job:
-        loose = (name for (key, _), name in source.parameters.items() if key in self.unaligned)
-        launch = source.warps, source.stages, source.settings.target.capability
-        return Job(source.name, source.text, source.signature, frozenset(loose), *launch)
+    def of(launches: Sequence[Launch], settings: Settings) -> Use:
+        slots = list(enumerate(zip(*(launch.buffers for launch in launches), strict=True)))
+        constants = frozenset(n for n, each in slots if all(x.data is not None for x in each))
+        unaligned = frozenset(n for n, each in slots if any(x.offset % 16 != 0 for x in each))
+        return Use(launches[0], replace(settings, constants=constants, unaligned=unaligned))
 
     def arguments(self, sources: Sequence[Source]) -> dict[Hashable, int]:
         """The number of each but the first, which picks the variant."""
@@ -36,6 +34,13 @@ class Use:
             keys += (key for matrix in source.matrices for key in matrix.arguments)
             keys += (key for key, _ in source.parameters if key != SCRATCH)
         return {key: n for n, key in enumerate(dict.fromkeys(keys), 1)}
+
+
+def job(source: Source) -> Job:
+    slots = set(map(Slot, source.settings.unaligned))
+    unaligned = frozenset(name for (key, _), name in source.parameters.items() if key in slots)
+    launch = source.warps, source.stages, source.settings.target.capability
+    return Job(source.name, source.text, source.signature, unaligned, *launch)
 
 
 def variant(

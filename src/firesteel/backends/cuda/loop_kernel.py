@@ -22,6 +22,7 @@ _BLOCK = 1024
 # A row up to this long stays in registers, and is read once for all its reductions.
 _RESIDENT = 8192
 _UNROLLED = 32
+_PER_WARP = 256
 _SCATTER_LANES = 64
 
 
@@ -99,15 +100,15 @@ def generate(spec: Kernel, source: Source) -> None:
     outer, roots = _joined("outer", outer_rows, [spec.place, spec.value])
     inner, roots = _joined("inner", inner_rows, roots)
     column, (place, value) = _joined("column", spec.columns, roots)
-    source.warps = min(max(math.prod(tile.shape) // 256, 1), 16)
+    source.warps = min(max(math.prod(tile.shape) // _PER_WARP, 1), 16)
     scope, rank = Scope(source), len(tile.shape)
     scope.relax(place.dtype, value)
     counts = map(symbolic.ceil_div, (extent(outer), extent(inner)), (tile.outer, tile.inner))
     blocks = scope.task(list(counts))
     scope.cover(outer, blocks[0] * tile.outer, tile.outer, 0, rank)
     scope.cover(inner, blocks[1] * tile.inner, tile.inner, rank - 1, rank)
-    source.wait()
     sweeper = _Sweeper(scope, column, tile)
+    scope.wait(*[value] * (sweeper.steps == 1))
     for term in terms.walk([place, value]):
         if term.kind == "reduced":
             scope.known[term] = sweeper.reduce(term)

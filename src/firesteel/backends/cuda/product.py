@@ -16,7 +16,6 @@ from firesteel.backends.cuda.targets import Settings
 from firesteel.backends.cuda.tiles import Tile
 from firesteel.dtypes import FLOAT32, DType
 from firesteel.format.cuda import COUNTERS
-from firesteel.graph import terms
 from firesteel.graph.products import Conv, MatMul
 from firesteel.graph.terms import Term
 from firesteel.schedule.plan import Kernel, Strided
@@ -170,13 +169,11 @@ class _Block:
 
     def compute(self) -> None:
         source, tile = self.source, self.tile
+        ends = [self._covering(first, width) for first, width in self.panels]
         if not tile.residents:
             self._prefetch()
-            source.wait()
-        ends = [self._covering(first, width) for first, width in self.panels]
-        if tile.rows * tile.columns <= _FEW_SUMS * 32 * tile.warps:
-            for load in _plain_loads(self.value):
-                ends[0].value(load)
+            has_room = tile.rows * tile.columns <= _FEW_SUMS * 32 * tile.warps
+            ends[0].wait(*[self.value] * has_room)
         held = arithmetic.name(dtypes.accumulator(self.p.dtype))
         sums = [
             source.let(f"tl.zeros([{tile.rows}, {n}], {held})", Code("", True))
@@ -277,10 +274,3 @@ class _Block:
                 f'tl.load({parts} + {n * size}, cache_modifier=".cg")' for n in range(tile.splits)
             )
             end.finish(self.place, self.value, source.let(" + ".join(each), sums))
-
-
-def _plain_loads(root: Term) -> list[Term]:
-    """The loads that are under no mask, and whose offsets do not come from data."""
-    everything = terms.walk([root])
-    hidden = set(terms.walk(term for term in everything if term.kind == "masked"))
-    return [x for x in everything if x.kind == "load" and not x.operands and x not in hidden]

@@ -16,8 +16,21 @@ from firesteel.passes.matching import applied, uniform, unviewed
 
 
 def regroup(graph: Graph) -> Graph:
-    graph = rewrite(graph, [_scale_scores])
+    graph = rewrite(graph, [_uniform_constants, _scale_scores])
     return rewrite(graph, [_Merger(graph)])
+
+
+def _uniform_constants(primitive: Primitive, *inputs: Value) -> Value | None:
+    """Exporters write a row of trues into masks, which hides that every query has the same one."""
+    if not isinstance(primitive, View):
+        return None
+    (x,) = inputs
+    if x.node or x.recipe or x.data is None or x.data.size < 2 or x.dtype.hasobject:
+        return None
+    bits = x.data.view(f"u{x.dtype.itemsize}")
+    if bits.min() != bits.max():
+        return None
+    return ops.full(primitive.shape, x.data.flat[0], x.dtype)
 
 
 def _scale_scores(primitive: Primitive, *inputs: Value) -> Value | None:

@@ -30,6 +30,9 @@ class Settings:
     target: Target
     tf32: bool = False
     large_tensors: bool = False
+    # The slots that hold weights in every launch, and those that may be unaligned in any.
+    constants: frozenset[int] = frozenset()
+    unaligned: frozenset[int] = frozenset()
 
 
 PORTABLE, HOPPER = Target(80, 108, 99 << 10), Target(90, 132, 227 << 10)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from firesteel import dtypes
@@ -50,6 +51,8 @@ _HOPPER = (
     Tile(128, 128, 64, 8, 5, **_M),
     Tile(128, 128, 64, 8, 4, residents=1, **_M),
     Tile(256, 64, 64, 8, 3, **_M),
+    Tile(64, 256, 64, 4, 2, **_M),
+    Tile(64, 128, 64, 4, 2),
     Tile(128, 64, 64, 4, 3, **_M),
     Tile(128, 64, 64, 4, 3),
     Tile(128, 64, 32, 4, 3),
@@ -70,6 +73,7 @@ _HOPPER = (
     Tile(64, 32, 128, 4, 4, 3, **_M),
     Tile(64, 32, 64, 4, 6, 4, **_M),
     Tile(64, 32, 64, 4, 6, 8, **_M),
+    Tile(64, 32, 128, 4, 4, 4),
 )
 _AMPERE = (
     Tile(128, 128, 32, 4, 4),
@@ -108,6 +112,21 @@ def for_product(dtype: DType, settings: Settings) -> list[Tile]:
     if dtype == FLOAT32 and settings.tf32:
         return [replace(tile, depth=tile.depth // 2) for tile in _AMPERE]
     return list(_WITHOUT_TENSOR_CORES if dtype == FLOAT32 else _WITHOUT_DOT)
+
+
+def fitting(found: Sequence[Tile], columns: int, depth: int, can_map: bool) -> list[Tile]:
+    """The tiles, cut down to a product with at most so many columns and so much depth."""
+
+    def fitted(tile: Tile) -> Tile:
+        deep = min(tile.depth, max(1 << (depth - 1).bit_length(), 16))
+        splits = tile.splits if depth >= 2 * deep * tile.splits else 1
+        # Stages that are never filled would only keep other blocks off the processor.
+        stages = tile.stages if tile.residents else min(tile.stages, _ceil(depth, deep * splits))
+        uses_maps = tile.uses_maps and can_map
+        return replace(tile, depth=deep, splits=splits, stages=max(stages, 1), uses_maps=uses_maps)
+
+    narrow = [tile for tile in found if tile.columns < 2 * max(columns, 32)]
+    return list(dict.fromkeys(map(fitted, narrow or found)))
 
 
 def for_attention(dtype: DType) -> list[Tile]:

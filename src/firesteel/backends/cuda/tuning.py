@@ -15,7 +15,6 @@ from firesteel import symbolic
 from firesteel.backends.cuda import forms, toolchain, variants
 from firesteel.backends.cuda.forms import Use
 from firesteel.backends.cuda.source import Source
-from firesteel.backends.cuda.targets import Settings
 from firesteel.backends.cuda.tiles import Sizes, Tile
 from firesteel.backends.program import Progress, Slot
 from firesteel.errors import FileError, OptionError
@@ -83,20 +82,19 @@ def points(plan: Plan, given: Sequence[Sequence[tuple[str, int]]]) -> list[dict[
 def winners(
     uses: Mapping[Kernel, Use],
     at: Sequence[dict[Any, int]],
-    settings: Settings,
     stopwatch: Stopwatch,
     progress: Progress,
 ) -> dict[Kernel, dict[Sizes, Tile]]:
-    entrants = [x for use in uses.values() for point in at for x in _entrants(use, point, settings)]
+    entrants = [x for use in uses.values() for point in at for x in _entrants(use, point)]
     times = _kept_times()
     untimed = {key: x for x in entrants if (key := x.key(stopwatch.name)) not in times}
-    jobs = [x.use.job(x.source) for x in untimed.values()]
+    jobs = [forms.job(x.source) for x in untimed.values()]
     binaries = toolchain.compile_all(
         jobs, lambda done: progress("compiling tiles", done, len(jobs))
     )
     for n, ((key, entrant), binary) in enumerate(zip(untimed.items(), binaries, strict=True)):
         progress("timing tiles", n, len(jobs))
-        fits = binary.shared_bytes <= settings.target.shared_bytes
+        fits = binary.shared_bytes <= entrant.use.settings.target.shared_bytes
         times[key] = stopwatch.seconds(entrant.trial(binary)) if fits else float("inf")
     if untimed:
         _keep(_kept_times() | times)
@@ -106,9 +104,9 @@ def winners(
     return found
 
 
-def _entrants(use: Use, point: dict[Any, int], settings: Settings) -> list[_Entrant]:
-    spec = use.first.kernel
-    family = variants.family(spec, settings, not use.unaligned)
+def _entrants(use: Use, point: dict[Any, int]) -> list[_Entrant]:
+    spec, settings = use.first.kernel, use.settings
+    family = variants.family(spec, settings)
     # A trial's buffers hold arbitrary values, which must not become addresses.
     reads_indices = any(
         t.kind == "checked" or (t.kind == "load" and t.operands) for t in spec.terms

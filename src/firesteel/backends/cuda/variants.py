@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from firesteel import symbolic
@@ -59,7 +59,7 @@ class Family:
         return [sizes for sizes in found if min(vars(sizes).values()) > 0] or [Sizes(1, 64, 64, 64)]
 
 
-def family(spec: Kernel, settings: Settings, is_aligned: bool) -> Family | None:
+def family(spec: Kernel, settings: Settings) -> Family | None:
     if type(spec.primitive) in _UNTILED:
         return None
     q, *rest = (x for x in spec.operands if isinstance(x, Strided))
@@ -72,10 +72,11 @@ def family(spec: Kernel, settings: Settings, is_aligned: bool) -> Family | None:
             lambda tile, at: tiles.attention_cycles(tile, at, target),
         )
     p, has_cores = product.problem(spec), product.uses_tensor_cores(q.dtype, settings)
-    can_map = is_aligned and any(map(p.matrix, (0, 1)))
-    found = tiles.for_product(q.dtype, settings)
+    can_map = not settings.unaligned and any(map(p.matrix, (0, 1)))
+    columns, depth = (symbolic.bounds(n)[1] for n in (p.columns, p.depth))
+    found = tiles.fitting(tiles.for_product(q.dtype, settings), columns, depth, can_map)
     return Family(
-        list(dict.fromkeys(replace(x, uses_maps=x.uses_maps and can_map) for x in found)),
+        found,
         (p.batches, p.rows, p.columns, p.depth),
         lambda tile, at: tiles.product_cycles(tile, at, q.dtype, has_cores, target),
     )
