@@ -6,6 +6,7 @@ inside a kernel, and makes kernels of equal structure compare equal.
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Term:
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Term] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
 
 
 def make(
@@ -52,7 +54,8 @@ def make(
     if (known := _interned.get(key)) is not None:
         return known
     used = symbolic.symbols(*indices).union(*(operand.symbols for operand in operands))
-    return _interned.setdefault(key, Term(*key, used))
+    with _interning:
+        return _interned.setdefault(key, Term(*key, used))
 
 
 def constant(value: Any, dtype: DType) -> Term:

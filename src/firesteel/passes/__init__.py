@@ -35,6 +35,8 @@ OPT_IN = ("unsafe-math",)
 
 def optimize(graph: Graph, skip: Collection[str] = (), enable: Collection[str] = ()) -> Graph:
     """Run every pass but those to skip, and those that are off unless they are enabled."""
+    if isinstance(skip, str) or isinstance(enable, str):
+        raise OptionError("give the names of passes in a list")
     if unknown := {*skip, *enable} - set(NAMES):
         raise OptionError(f"there is no pass {min(unknown)!r}. The passes are: {', '.join(NAMES)}")
     off = {*skip, *(set(OPT_IN) - set(enable))}

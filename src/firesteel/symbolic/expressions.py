@@ -7,6 +7,7 @@ and a buffer's strides put together again cancels with no rule of its own.
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 import zlib
 from collections.abc import Iterable, Sequence
@@ -124,7 +125,14 @@ class Call(Expr):
 
 
 _interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
 _S = TypeVar("_S", bound=Symbol)
+_E = TypeVar("_E", bound=Expr)
+
+
+def _intern(key: Any, new: _E) -> _E:
+    with _interning:  # Builds may run in several threads.
+        return _interned.setdefault(key, new)
 
 
 def symbol(name: str, low: int = 0, high: int = MAX_SIZE, hint: int = 64) -> Symbol:
@@ -154,7 +162,7 @@ def _symbol(kind: type[_S], name: str, limits: tuple[int, int], hint: int, exten
     new.name, new.hint, new.bounds = name, hint, limits
     new.terms, new.symbols = {(new,): 1}, frozenset([new])
     new.order = (0, hash((zlib.crc32(name.encode()), limits, hint, _order(extent))))
-    return _interned.setdefault(key, new)
+    return _intern(key, new)
 
 
 def _call(function: str, arguments: tuple[Dim, ...], low: int, high: int) -> Dim:
@@ -167,7 +175,7 @@ def _call(function: str, arguments: tuple[Dim, ...], low: int, high: int) -> Dim
     new.terms, new.symbols = {(new,): 1}, symbols(*arguments)
     orders = tuple(map(_order, arguments))
     new.order = (max(orders)[0] + 1, hash((zlib.crc32(function.encode()), orders)))
-    return _interned.setdefault((function, arguments), new)
+    return _intern((function, arguments), new)
 
 
 def _polynomial(parts: dict[Monomial, int]) -> Dim:
@@ -193,7 +201,7 @@ def _polynomial(parts: dict[Monomial, int]) -> Dim:
     new.bounds = (low, high)
     digest = hash(tuple((_degree(term), term[1], term[1] < 0) for term in new.terms.items()))
     new.order = (max(atom.order[0] for monomial in parts for atom in monomial), digest)
-    return _interned.setdefault(key, new)
+    return _intern(key, new)
 
 
 def _is_dim(value: object) -> bool:
