@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 from firesteel import dtypes, symbolic
 from firesteel.graph import Value
@@ -21,8 +22,24 @@ def overhanging(window: Window) -> Window:
 
 
 def pool(function: str, x: Value, sliding: Sequence[Window], fill: float = 0) -> Value:
-    windows = views.windows(x, sliding, fill)
-    return reduce(function, windows, range(x.rank, windows.rank))
+    """Reduce each window. `fill` is the padding, and must leave the reduction unchanged."""
+    lead = x.rank - len(sliding)
+    if not _gains_by_separating(x.shape[lead:], sliding):
+        windows = views.windows(x, sliding, fill)
+        return reduce(function, windows, range(x.rank, windows.rank))
+    for axis, window in enumerate(sliding, lead):
+        x = pool(function, views.move_axis(x, axis, -1), [window], fill)
+        x = views.move_axis(x, -1, axis)
+    return x
+
+
+def _gains_by_separating(space: Sequence[Dim], sliding: Sequence[Window]) -> bool:
+    """Whether a pass along each axis in turn halves the reads, which pays for the extra stores."""
+    extents = [symbolic.hint(n) for n in space]
+    places = [symbolic.hint(n) for n in views.window_places(space, sliding)]
+    taps = [symbolic.hint(window.size) for window in sliding]
+    apart = sum(prod(places[: n + 1] + extents[n + 1 :]) * size for n, size in enumerate(taps))
+    return 0 < 2 * apart <= prod(places) * prod(taps)
 
 
 def max_pool(x: Value, sliding: Sequence[Window]) -> Value:

@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 import firesteel as fs
-from tests.onnx_models import assert_close, compare, evaluate, one_node, onnxruntime_outputs, random
+from firesteel.graph.primitives import Reduce
+from tests.onnx_models import (
+    assert_close,
+    compare,
+    evaluate,
+    one_node,
+    onnxruntime_outputs,
+    random,
+    run,
+)
 
 WINDOWS = [
     {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 2, 1], "ceil_mode": 1},
@@ -28,6 +37,16 @@ def test_one_engine_pools_every_size(operator, options, window):
         expected = onnxruntime_outputs(model, inputs)
         assert_close(evaluate(model, inputs), expected)
         assert_close(list(engine.run(inputs).values()), expected)
+
+
+@pytest.mark.parametrize(("operator", "options"), POOLS)
+def test_large_overlapping_windows_pool_one_axis_at_a_time(operator, options):
+    window = {"kernel_shape": [9, 7], "pads": [4, 2, 3, 3], "strides": [1, 2], "ceil_mode": 1}
+    inputs = {"x": random(2, 3, 13, 16) - 2}
+    model, _ = one_node(operator, inputs, free=["x"], **options, **window)
+    primitives = [node.primitive for node in fs.read(model).graph.nodes]
+    assert [len(each.axes) for each in primitives if isinstance(each, Reduce)][:2] == [1, 1]
+    assert_close(run(model, inputs), onnxruntime_outputs(model, inputs))
 
 
 def test_padding_never_wins_an_integer_max():
