@@ -98,7 +98,7 @@ class Gpu:
         self._stream = api.CUstream(_THREAD_STREAM)
 
     def _attribute(self, name: str) -> int:
-        attribute = self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return _checked(self.api.cuDeviceGetAttribute(attribute, self._device))
 
     @functools.cached_property
