@@ -116,7 +116,7 @@ def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]
     if [output.shape for output in outputs] != [output.shape for output in expected]:
         return float("inf")
     errors = [
-        np.abs(output.astype(np.float64) - want).max() / (np.abs(want).max() or 1)
+        np.abs(output.astype(np.float64) - want).max(initial=0) / (np.abs(want).max(initial=0) or 1)
         for output, want in zip(outputs, expected, strict=True)
     ]
     return float(np.max(errors))  # Unlike the built-in, it keeps a NaN.
