@@ -10,6 +10,7 @@ from tests.onnx_models import (
     evaluate,
     one_node,
     onnxruntime_outputs,
+    parse,
     random,
     run,
 )
@@ -98,3 +99,20 @@ def test_crop():
     )
     sized = one_node("Crop", {"x": x}, border=[1, 2, 0, 0], scale=[3, 2], opset=7, free=["x"])
     assert_close(evaluate(*sized), [x[..., 2:5, 1:3]])
+
+
+def test_slice_whose_start_is_itself_a_slice():
+    model = parse(
+        """g (float[n, 3] x, int64[m] rows, int64[1] i) => (float[?, 3] y) {
+            next = Add(i, one)
+            start = Slice(rows, i, next)
+            end = Add(start, one)
+            y = Slice(x, start, end, zero)
+        }""",
+        zero=[0],
+        one=[1],
+    )
+    inputs = {"x": random(5, 3), "rows": np.int64([4, 2])}
+    compare(model, inputs | {"i": np.int64([1])})
+    with pytest.raises(fs.ShapeError):
+        evaluate(model, inputs | {"i": np.int64([2])})

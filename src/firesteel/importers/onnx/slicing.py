@@ -9,6 +9,7 @@ from firesteel.graph import Value
 from firesteel.importers.onnx.operands import axis_list, choice, clamped, invalid, literal, pick
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import padding
+from firesteel.ops.views import common_size
 from firesteel.symbolic import MAX_SIZE, Dim
 
 Integers = Value | Sequence[int]
@@ -35,9 +36,18 @@ def slice_(
     axes: Integers | None = None,
     steps: Integers | None = None,
 ) -> Value:
-    firsts, stops = clamped(starts), clamped(ends)
-    strides = clamped([1] * len(firsts) if steps is None else steps)
-    chosen = axis_list(range(len(firsts)) if axes is None else axes, x.rank)
+    # A list may itself be a slice, `indices[i : i + 1]`, whose length only the others make certain.
+    lists = [each for each in (starts, ends, axes, steps) if each is not None]
+    count = common_size([n.size if isinstance(n, Value) else len(n) for n in lists])
+
+    def counted(numbers: Integers) -> Integers:
+        if isinstance(numbers, Value) and not isinstance(numbers.size, int):
+            return ops.reshape(numbers, [count])
+        return numbers
+
+    firsts, stops = clamped(counted(starts)), clamped(counted(ends))
+    strides = clamped([1] * len(firsts) if steps is None else counted(steps))
+    chosen = axis_list(range(len(firsts)) if axes is None else counted(axes), x.rank)
     if not len(firsts) == len(stops) == len(strides) == len(chosen):
         raise invalid("starts, ends, axes and steps differ in length")
     for axis, n in enumerate(x.shape):
