@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.graph import Primitive, Value, emit
+from firesteel.graph import Primitive, Value, emit, layer
 from firesteel.graph.primitives import Map, Pad, View
 from firesteel.graph.products import Conv, MatMul
 from firesteel.graph.rewriting import is_shared
@@ -36,17 +36,22 @@ def fold_scales(primitive: Primitive, *inputs: Value) -> Value | None:
         if function in ("add", "sub"):
             shift = numbers if function == "add" else -numbers
             return product + _spread(shift if bias is None else bias + shift, product)
-        scale = numbers if function == "mul" else 1 / numbers
-        x, w = product.operands
-        scaled = w * (ops.reshape(scale, (-1, *[1] * (w.rank - 1))) if _is_conv(product) else scale)
-        # An infinite weight times an input of zero would make a NaN that the model does not.
-        finite = [
-            assume_below(c, math.inf) for c in (scaled, *([] if bias is None else [bias * scale]))
-        ]
-        if all(c is not None for c in finite):
-            result = emit(product.primitive, x, finite[0])  # type: ignore[arg-type]
-            return result if bias is None else result + _spread(finite[1], product)  # type: ignore[arg-type]
+        return _scaled(product, bias, numbers if function == "mul" else 1 / numbers)
     return None
+
+
+def _scaled(product: Value, bias: Value | None, scale: Value) -> Value | None:
+    assert product.node is not None
+    x, w = product.operands
+    by_filter = ops.reshape(scale, (-1, *[1] * (w.rank - 1))) if _is_conv(product) else scale
+    # An infinite weight times an input of zero would make a NaN that the model does not.
+    weights = assume_below(w * by_filter, math.inf)
+    shift = None if bias is None else assume_below(bias * scale, math.inf)
+    if weights is None or (shift is None) != (bias is None):
+        return None
+    with layer(product.node.source):
+        result = emit(product.node.primitive, x, weights)
+    return result if shift is None else result + _spread(shift, product)
 
 
 def _is_conv(product: Value) -> bool:
