@@ -12,7 +12,8 @@ from firesteel import dtypes, graph, symbolic
 from firesteel.backends.cpu import targets
 from firesteel.format import processor
 
-TILE_TABLES = list(targets.TARGETS)
+# An extension changes only the products of narrow types.
+TILE_TABLES = [name for name in targets.TARGETS if "+" not in name]
 
 
 def trace(function, *types):

@@ -1,7 +1,10 @@
 """Forms of convolution that every back end lowers alike."""
 
+import numpy as np
+
 from firesteel import ops, symbolic
 from firesteel.graph import Value
+from firesteel.graph.core import Sizes
 from firesteel.graph.products import Conv
 
 
@@ -15,3 +18,12 @@ def depthwise(conv: Conv, x: Value, w: Value) -> Value:
     by_tap = ops.move_axis(ops.squeeze(w, 1), 0, -1)
     weights = ops.view(by_tap, shape, (*rest[rank:], filter))
     return ops.reduce_sum(patches * weights, range(-rank, 0))
+
+
+def evaluate_filled(
+    conv: Conv, sizes: Sizes, x: np.ndarray, w: np.ndarray, fill: int
+) -> np.ndarray:
+    """The NumPy meaning of a convolution whose input is padded with `fill`, and not with zeros."""
+    (result,) = conv.evaluate(sizes, x - fill, w)
+    totals = w.sum(tuple(range(1, w.ndim)), w.dtype).reshape(-1, *[1] * len(conv.windows))
+    return result + fill * totals if fill else result

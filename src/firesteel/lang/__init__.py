@@ -1,7 +1,7 @@
 """The kernel language: Python functions, decorated with `@kernel`, that become loop IR."""
 
 # ruff: noqa: F401
-from firesteel.lang import math
+from firesteel.lang import instructions, math
 from firesteel.lang.control import (
     WORDS,
     Counted,
@@ -43,6 +43,7 @@ from firesteel.lang.values import (
     minimum,
     number,
     part,
+    reinterpret,
     select,
     shuffle,
     size,

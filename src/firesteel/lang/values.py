@@ -200,6 +200,15 @@ def bitcast(x: Number, dtype: DTypeLike) -> Number:
     return emit("bitcast", Type(dtype, x.lanes), [x])
 
 
+def reinterpret(x: Number, dtype: DTypeLike) -> Number:
+    """The same bytes, as more lanes of a narrower type or fewer of a wider one."""
+    dtype = dtypes.of(dtype)
+    lanes, rest = divmod(x.lanes * x.dtype.itemsize, dtype.itemsize)
+    if rest or dtypes.BOOL in (dtype, x.dtype):
+        raise KernelError(f"cannot read {x.type} as {dtype}")
+    return x if dtype == x.dtype else emit("bitcast", Type(dtype, lanes), [x])
+
+
 def lane_numbers(lanes: int, dtype: DTypeLike = dtypes.INT64) -> Number:
     """The vector 0, 1, 2..."""
     return number(list(range(lanes)), dtype)

@@ -11,7 +11,7 @@ from firesteel.ops import Window
 from tests import graphs
 
 every_table = pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
-TILES = [(name, tile) for name, target in targets.TARGETS.items() for tile in target.tiles]
+TILES = [(name, tile) for name in graphs.TILE_TABLES for tile in targets.TARGETS[name].tiles]
 
 
 def around(*sizes):

@@ -14,7 +14,7 @@ import numpy as np
 from firesteel import dtypes, lang
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, UINT32, DType
-from firesteel.lang import Number, bitcast, cast, math, select
+from firesteel.lang import Number, bitcast, cast, instructions, math, select
 
 _OPERATORS: dict[str, Callable[..., Number]] = {
     "add": operator.add,
@@ -83,7 +83,8 @@ def apply(
         return from_memory(
             _reinterpret(to_memory(operands[0], source, target), dtype), dtype, target
         )
-    result = _convert(operands[0], dtype) if function == "cast" else compute(function, *operands)
+    is_cast = function == "cast"
+    result = _convert(operands[0], dtype, target) if is_cast else compute(function, *operands)
     if dtypes.is_half(dtype) and function != "where":
         return from_memory(to_memory(result, dtype, target), dtype, target)
     return result
@@ -93,12 +94,12 @@ def _reinterpret(bits: Number, dtype: DType) -> Number:
     return (cast if BOOL in (bits.dtype, dtype) else bitcast)(bits, in_memory(dtype))
 
 
-def _convert(x: Number, dtype: DType) -> Number:
+def _convert(x: Number, dtype: DType, target: Target) -> Number:
+    if x.dtype == FLOAT32 and dtype == INT32:
+        return instructions.cvttps2dq(target.features, x)
     if dtypes.is_float(x.dtype) and dtypes.is_integer(dtype):
         via = dtype if dtype in (INT32, dtypes.UINT64) else INT64
-        low, high = dtypes.extremes(via)
-        fits = ((x >= float(low)) | (x > float(low - 1))) & (x < float(high + 1))
-        return cast(select(fits, cast(x, via), low), dtype)
+        return cast(instructions.to_integer(x, via), dtype)
     if dtype == FLOAT16 and x.dtype == FLOAT64:
         # Rounding twice could turn a near tie into a tie. An odd last bit records the difference.
         near = cast(x, FLOAT32)

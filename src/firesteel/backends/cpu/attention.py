@@ -64,7 +64,7 @@ class PackedAttention(Primitive):
 
 def lower(attention: Attention, inputs: Sequence[Value], target: Target) -> Value:
     q, k, v, *extras = inputs
-    tiles = [microkernel.choose(target, FLOAT32, x.shape[-1]) for x in (k, v)]
+    tiles = [microkernel.choose(target, x.shape[-1]) for x in (k, v)]
     packed = (microkernel.pack(x, tile.width) for x, tile in zip((k, v), tiles, strict=True))
     return emit(PackedAttention(attention, v.shape[-1], *tiles), q, *packed, *extras)
 
@@ -126,6 +126,7 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
                 left = (own_queries + top * q.strides[-2], q.strides[-2], count - top)
                 result = scores + (top * stride + panel * key_tile.width)
                 _tile(
+                    scope.target,
                     key_tile,
                     queries,
                     *left,
@@ -143,6 +144,7 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
             for top in range(0, count, value_tile.rows):
                 left = (scores + top * stride, stride, count - top)
                 _tile(
+                    scope.target,
                     value_tile,
                     queries,
                     *left,
@@ -163,6 +165,7 @@ def _scaled(row: Pointer, scale: lang.Number) -> Callable[[Any, int], lang.Numbe
 
 
 def _tile(
+    target: Target,
     tile: Shape,
     total: Dim,
     left: Pointer,
@@ -176,7 +179,7 @@ def _tile(
 ) -> None:
     def accumulate(sums: Registers) -> None:
         rows = microkernel.strided_rows(tile.heights(total), sums, left, left_stride, count)
-        microkernel.add_products(tile, sums, rows, panel, panel_stride, depth)
+        microkernel.add_products(target, tile, sums, rows, panel, panel_stride, depth)
 
     microkernel.multiply(tile, tile.heights(total), count, accumulate, result, stride)
 

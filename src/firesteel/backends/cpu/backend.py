@@ -13,6 +13,7 @@ from firesteel.backends.cpu import (
     assembler,
     attention,
     depthwise,
+    dots,
     emitter,
     limit,
     loop_kernel,
@@ -28,9 +29,10 @@ from firesteel.backends.program import KernelCode, Progress
 from firesteel.dtypes import FLOAT32
 from firesteel.format.manifest import Processor, Program
 from firesteel.graph import Graph, rewrite
+from firesteel.graph.products import Conv
 from firesteel.graph.serial import Scan, Sort, Suppress
 from firesteel.schedule.plan import Kernel, Plan
-from firesteel.symbolic import Dim
+from firesteel.symbolic import Dim, Shape
 
 # Each traces a kernel's body, and returns an estimate of its cycles.
 _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
@@ -56,6 +58,34 @@ class CpuBackend:
     @property
     def lanes(self) -> int:
         return self.target.lanes(FLOAT32)
+
+    @property
+    def short_sum_words(self) -> int:
+        """How many words of int8 products the fastest kernel sums in 16 bits, or 0 if it is exact
+        for any weights."""
+        return max(dot.short_words for dot, _ in self.target.dots)
+
+    def keeps_float(self, conv: Conv, x: Shape, w: Shape) -> bool:
+        """Whether a convolution of these shapes is about as fast in float32 as in 8 bits."""
+        if conv.groups > 1 and w[1] == 1:
+            return True
+        speed = max(dot.speed for dot, _ in self.target.dots)
+        return self.uses_winograd and lowering.winograd_gain(conv, x, w, self.target) > speed
+
+    def describe(self, precision: str) -> str:
+        """What a precision does on this target, in one line."""
+        name, have = self.target.name, [dot for dot, _ in self.target.dots]
+        if precision in ("int8", "int16"):
+            fitting = (dot for dot in have if dot.right.name in (precision, "int16"))
+            return f"{name} computes {precision} products exactly, with {next(fitting).name}"
+        if precision == "bf16" and dots.VDPBF16PS in have:
+            return f"{name} computes bf16 products with {dots.VDPBF16PS.name}, and sums in float32"
+        if precision in ("fp16", "bf16"):
+            return (
+                f"{name} has no {precision} products: weights are stored in 16 bits (but for "
+                "Winograd and depthwise filters), and are widened to float32 as they are read"
+            )
+        return f"{name} computes in the model's own types"
 
     def regroup(self, graph: Graph) -> Graph:
         return graph

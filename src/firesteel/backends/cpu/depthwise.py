@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from firesteel import lang, ops, symbolic
-from firesteel.backends.cpu import microkernel
+from firesteel.backends import convolutions
+from firesteel.backends.cpu import arithmetic, microkernel
 from firesteel.backends.cpu.elements import Scope, sweep
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.targets import Target
@@ -36,20 +37,23 @@ _TASK_VECTORS = 256
 
 @dataclass(frozen=True)
 class DepthwiseConv(Primitive):
-    """`Conv` with as many filters as channels. Its weights are `[taps * C / groups, C]`, packed."""
+    """`Conv` with as many filters as channels. Its weights are `[taps * C / groups, C]`, packed.
+    They and the sums are float32, and the input may be narrower."""
 
     conv: Conv
+    fill: int = 0  # What the input is padded with.
 
     takes_epilogue = True
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         x = inputs[0]
-        return [(x.dtype, (*x.shape[:2], *self.conv.places(x.shape)))]
+        return [(FLOAT32, (*x.shape[:2], *self.conv.places(x.shape)))]
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        x, taps = inputs[0], [window.size for window in self.conv.windows]
+        x, taps = inputs[0].astype(FLOAT32), [window.size for window in self.conv.windows]
         w = microkernel.unpack(inputs[1], x.shape[1]).reshape(*taps, -1, x.shape[1])
-        return self.conv.evaluate(sizes, x, np.moveaxis(w, (-1, -2), (0, 1)))
+        w = np.moveaxis(w, (-1, -2), (0, 1))
+        return [convolutions.evaluate_filled(self.conv, sizes, x, w, self.fill)]
 
     def needs_dense(self, operand: int) -> bool:
         return operand == 1
@@ -61,7 +65,7 @@ class DepthwiseConv(Primitive):
         return -1 if operand == 1 else 1
 
 
-def lower(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
+def lower(conv: Conv, x: Value, w: Value, target: Target, fill: int = 0) -> Value | None:
     """The convolution by this kernel, if it has enough channels and its groups suit a vector."""
     channels, group = w.shape[:2]
     if not (
@@ -75,10 +79,10 @@ def lower(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
     if group > 1 and lanes % group:
         lanes = math.gcd(lanes, group)  # A vector holds whole groups, or lies within one.
     is_short = all(window.size <= _MAX_TAPS for window in conv.windows) and group <= _MAX_GROUP
-    if x.dtype != FLOAT32 or conv.groups == 1 or not conv.windows or not is_short or lanes < 4:
+    if w.dtype != FLOAT32 or conv.groups == 1 or not conv.windows or not is_short or lanes < 4:
         return None
     by_tap = ops.reshape(ops.transpose(w, (*range(2, w.rank), 1, 0)), (-1, channels))
-    return emit(DepthwiseConv(conv), x, microkernel.pack(by_tap, lanes))
+    return emit(DepthwiseConv(conv, fill), x, microkernel.pack(by_tap, lanes))
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
@@ -91,7 +95,7 @@ def generate(spec: Kernel, target: Target) -> Dim:
 class _Generator:
     def __init__(self, spec: Kernel, target: Target) -> None:
         assert isinstance(spec.primitive, DepthwiseConv)
-        conv = spec.primitive.conv
+        conv, self.fill = spec.primitive.conv, spec.primitive.fill
         self.x, self.w = (x for x in spec.operands if isinstance(x, Strided))
         self.scope, self.channels, self.lanes = (
             Scope(target),
@@ -115,7 +119,7 @@ class _Generator:
             self.uses.setdefault(offset, []).append((output, tap))
         self.uses = dict(sorted(self.uses.items()))
         self.table = lang.local(INT64, self.outer_taps * len(self.uses))
-        self.zeros = lang.scratch(FLOAT32, self.channels)
+        self.zeros = lang.scratch(arithmetic.in_memory(self.x.dtype), self.channels)
         self.sums = lang.scratch(FLOAT32, self.block * self.channels + self.lanes)
 
     @kernel
@@ -131,7 +135,7 @@ class _Generator:
             if is_zeroed[0] == 0:
                 is_zeroed[0] = 1
                 for channel in range(self.channels):
-                    self.zeros[channel] = 0.0
+                    self.zeros[channel] = self.fill
             here = self.scope.at({task: number})
             here = here.at(dict(zip((sample, *rows), map(here.size, where), strict=True)))
             start = lang.number(here.size(part * stretch))
@@ -145,7 +149,7 @@ class _Generator:
         x, offsets = self.x, lang.number(list(self.uses))
         start = first * self.last.stride - self.last.before
         fits = (offsets >= -start) & (offsets < x.shape[-1] - start)
-        steps = offsets * (4 * x.strides[-1])
+        steps = offsets * (x.dtype.itemsize * x.strides[-1])
         for n, taps in enumerate(np.ndindex(*(window.size for window in self.outer))):
             rows = [
                 w.source(at, t)
@@ -169,7 +173,8 @@ class _Generator:
         def add(addresses: Pointer, row: Pointer, read: Callable[[Pointer], Number]) -> None:
             weights = [row.load(t * group * self.lanes, lanes) for t in unroll(size)]
             for n, uses in enumerate(self.uses.values()):
-                x = read(lang.pointer(addresses[n], FLOAT32))
+                bits = read(lang.pointer(addresses[n], self.zeros.dtype))
+                x = lang.cast(arithmetic.from_memory(bits, self.x.dtype, scope.target), FLOAT32)
                 for output, t in uses:
                     sums[output] = lang.fma(x, weights[t], sums[output])
 

@@ -13,7 +13,7 @@ from firesteel import dtypes
 from firesteel.errors import KernelError
 from firesteel.lang.ir import Block, Function, Instruction, Operand, Type
 
-_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
+_FLOATS = {"bfloat16": "bfloat", "float16": "half", "float32": "float", "float64": "double"}
 # For floats, signed integers and unsigned ones.
 _BINARY = {
     "add": ("fadd", "add", "add"),

@@ -12,12 +12,14 @@ from dataclasses import replace
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.backends import convolutions
-from firesteel.backends.cpu import attention, depthwise, polyphase, product, winograd
+from firesteel.backends.cpu import attention, depthwise, operands, polyphase, product, winograd
 from firesteel.backends.cpu.targets import Target
+from firesteel.dtypes import INT32
 from firesteel.graph import Primitive, Rule, Value, terms
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.terms import Term
 from firesteel.passes.matching import assume_below
+from firesteel.symbolic import Shape
 
 # With this few channels a tap is too short a loop, so the input is padded and its taps merge.
 _FEW_CHANNELS = 8
@@ -39,21 +41,15 @@ def _lower(
 ) -> Value | None:
     if not isinstance(primitive, MatMul | Conv | Attention):
         return None
-    dtype = inputs[0].dtype
-    # Integer sums wrap to the same result in a wider type.
-    wide = (
-        dtypes.accumulator(dtype) if dtype.itemsize >= 4 or dtypes.is_float(dtype) else dtypes.INT32
-    )
-    operands = [x if primitive.inlines(n) else ops.cast(x, wide) for n, x in enumerate(inputs)]
     if isinstance(primitive, MatMul):
-        result = _matmul(operands[0], operands[1], target)
+        result = _matmul(inputs[0], inputs[1], target)
     elif isinstance(primitive, Conv):
-        result = _conv(primitive, operands[0], operands[1], target, uses_winograd)
+        result = _conv(primitive, inputs[0], inputs[1], target, uses_winograd)
     else:
-        result = attention.lower(
-            replace(primitive, score=_on_float32(primitive.score)), operands, target
-        )
-    return ops.cast(result, dtype)
+        wide = [x if primitive.inlines(n) else ops.widen(x) for n, x in enumerate(inputs)]
+        score = _on_float32(primitive.score)
+        result = attention.lower(replace(primitive, score=score), wide, target)
+    return ops.cast(result, inputs[0].dtype)
 
 
 def _on_float32(score: Term) -> Term:
@@ -70,31 +66,55 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     is_one_row = symbolic.product(a.shape[b.rank - 2 : -1]) == 1
     if b.shape[-1] == 1 or (is_one_row and b.data is None):
         # Each element of one operand is used once, so packing would cost as much as the product.
-        return ops.reduce_sum(a[..., None] * b[..., None, :, :], -2)
-    return product.lower_matmul(a, b, target)
+        wide = operands.widened(a, b)
+        return ops.reduce_sum(wide.left[..., None] * wide.right[..., None, :, :], -2)
+    form = operands.choose(a, b, -2, target, is_padded=False)
+    sums = product.lower_matmul(form.left, form.right, target, form.dot)
+    return form.centred(sums, (-2,), (*b.shape[:-2], 1, b.shape[-1]))
 
 
 def _conv(conv: Conv, x: Value, w: Value, target: Target, uses_winograd: bool) -> Value:
     is_stored = w.data is not None and w.node is None and w.size != 0
-    is_wide = conv.groups == 1 or symbolic.hint(w.shape[1]) >= _WIDE_GROUP
-    if uses_winograd and is_wide and w.dtype == dtypes.FLOAT32 and is_stored:
-        if (result := _with_fewer_products(conv, x, w, target)) is not None:
+    is_float32 = dtypes.accumulator(w.dtype) == dtypes.FLOAT32
+    if uses_winograd and _suits_winograd(conv, w.shape) and is_float32 and is_stored:
+        if (result := _with_fewer_products(conv, ops.widen(x), ops.widen(w), target)) is not None:
             return result
-    if (result := depthwise.lower(conv, x, w, target)) is not None:
-        return result
-    if conv.groups > 1 and w.shape[1] == 1:
-        return convolutions.depthwise(conv, x, w)
+    over_filters = tuple(range(1, w.rank)), (w.shape[0], *[1] * len(conv.windows))
+    if conv.groups > 1:
+        form = operands.for_depthwise(x, w)
+        result = depthwise.lower(conv, form.left, form.right, target, form.fill or 0)
+        if result is not None:
+            is_float = dtypes.is_float(x.dtype)
+            return result if is_float else form.centred(ops.cast(result, INT32), *over_filters)
+        if w.shape[1] == 1:
+            wide = operands.widened(x, w)
+            return convolutions.depthwise(conv, wide.left, wide.right)
+    before = [window.before for window in conv.windows]
+    after = [window.after for window in conv.windows]
+    form = operands.choose(x, w, 1, target, any(amount != 0 for amount in (*before, *after)))
+    x, fill = form.left, form.fill or 0
     taps = math.prod(window.size for window in conv.windows)
     is_thin = symbolic.hint(x.shape[1]) < _FEW_CHANNELS and conv.groups == 1
     if is_thin or taps > product.MAX_PADDED_TAPS:
-        before, after = zip(
-            *((window.before, window.after) for window in conv.windows), strict=True
-        )
-        x = ops.pad(x, (0, 0, *before), (0, 0, *after))
+        x = ops.pad(x, (0, 0, *before), (0, 0, *after), fill)
         conv = replace(
             conv, windows=tuple(replace(window, before=0, after=0) for window in conv.windows)
         )
-    return product.lower_conv(conv, x, w, target)
+    sums = product.lower_conv(conv, x, form.right, target, form.dot, fill)
+    return form.centred(sums, *over_filters)
+
+
+def _suits_winograd(conv: Conv, weights: Shape) -> bool:
+    return conv.groups == 1 or symbolic.hint(weights[1]) >= _WIDE_GROUP
+
+
+def winograd_gain(conv: Conv, x: Shape, w: Shape, target: Target) -> float:
+    """How many times faster than its direct form a float32 convolution is likely to run."""
+    if not _suits_winograd(conv, w) or not all(isinstance(n, int) for n in w):
+        return 1
+    cycles, _ = winograd.choose(conv, x, int(w[0]), target)
+    products = symbolic.hint(conv.products((x[0], w[0], *conv.places(x)), x)) / conv.groups
+    return products / (2 * target.lanes(dtypes.FLOAT32)) / max(cycles, 1)
 
 
 def _with_fewer_products(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:

@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from firesteel import lang, ops, symbolic
+from firesteel.backends.cpu import arithmetic, dots
+from firesteel.backends.cpu.dots import Dot
 from firesteel.backends.cpu.targets import Target
+from firesteel.dtypes import FLOAT32, INT32
 from firesteel.graph import Value
-from firesteel.lang import CACHE_LINE, Pointer, Registers, kernel, unroll
+from firesteel.lang import CACHE_LINE, Number, Pointer, Registers, kernel, unroll
 from firesteel.symbolic import Dim
 
 _UNROLL = 4
@@ -23,15 +26,17 @@ _UNROLL = 4
 _FULL_SUMS = 8
 # Each tile prefetches this share of the next panel: a pace that memory can keep up with.
 PREFETCH_SHARES = 4
+_FLOAT32 = dots.plain(FLOAT32)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A tile of the target's table, for one element type."""
+    """A tile of the target's table, for one way to multiply."""
 
     rows: int
     vectors: int
     lanes: int
+    dot: Dot = _FLOAT32
 
     @property
     def width(self) -> int:
@@ -59,7 +64,7 @@ class Shape:
         return sorted(set(some) - {0}) or [1]
 
 
-def choose(target: Target, dtype: np.dtype, columns: Dim, rows: Dim = 0) -> Shape:
+def choose(target: Target, columns: Dim, rows: Dim = 0, dot: Dot = _FLOAT32) -> Shape:
     """The tile that takes the fewest cycles for a row of this many columns."""
 
     def cycles(shape: Shape) -> float:
@@ -69,30 +74,35 @@ def choose(target: Target, dtype: np.dtype, columns: Dim, rows: Dim = 0) -> Shap
         traffic = 1 + 0.25 / shape.rows
         return -(-max(symbolic.hint(columns), 1) // shape.width) * step / shape.rows * traffic
 
-    shapes = [Shape(tile.rows, tile.vectors, target.lanes(dtype)) for tile in target.tiles]
-    if rows in (1, 2) and symbolic.hint(columns) >= _FULL_SUMS * shapes[0].lanes:
+    tiles, lanes = dict(target.dots).get(dot, target.tiles), target.lanes(dot.sums)
+    shapes = [Shape(tile.rows, tile.vectors, lanes, dot) for tile in tiles]
+    if rows in (1, 2) and symbolic.hint(columns) >= _FULL_SUMS * lanes:
         # So few rows need a wider panel to have enough sums.
-        return Shape(int(rows), _FULL_SUMS // int(rows), shapes[0].lanes)
+        return Shape(int(rows), _FULL_SUMS // int(rows), lanes, dot)
     best = min(shapes, key=cycles)
     return shapes[0] if cycles(shapes[0]) <= 1.05 * cycles(best) else best
 
 
-def pack(matrix: Value, width: int) -> Value:
-    """`[..., K, N]` as panels, `[..., N / width, K, width]`, padded with zeros."""
+def pack(matrix: Value, width: int, group: int = 1) -> Value:
+    """`[..., K, N]` as panels, `[..., N / width, K / group, width * group]`, padded with zeros.
+    Each column's `group` elements are neighbours, and K is a multiple of that."""
     *batch, depth, columns = matrix.shape
     panels = symbolic.ceil_div(columns, width)
     padded = ops.pad(
         matrix, [0] * matrix.rank, [*[0] * (matrix.rank - 1), panels * width - columns]
     )
-    shape = (*batch, panels, depth, width)
-    *outer, panel, k, column = symbolic.axes(shape)
-    return ops.view(padded, shape, (*outer, k, panel * width + column))
+    shape = (*batch, panels, depth // group, width, group)
+    *outer, panel, word, column, k = symbolic.axes(shape)
+    words = ops.view(padded, shape, (*outer, word * group + k, panel * width + column))
+    return ops.reshape(words, (*shape[:-2], width * group))
 
 
-def unpack(panels: np.ndarray, columns: int) -> np.ndarray:
+def unpack(panels: np.ndarray, columns: int, group: int = 1) -> np.ndarray:
     """The matrix that `pack` took."""
-    *batch, count, depth, width = panels.shape
-    return np.moveaxis(panels, -3, -2).reshape(*batch, depth, count * width)[..., :columns]
+    *batch, count, words, size = panels.shape
+    split = panels.reshape(*batch, count, words, size // group, group)
+    in_order = np.moveaxis(split, (-3, -1), (-4, -3))
+    return in_order.reshape(*batch, words * group, count * size // group)[..., :columns]
 
 
 @kernel
@@ -129,6 +139,7 @@ def strided_rows(
 
 @kernel
 def add_products(
+    target: Target,
     shape: Shape,
     sums: Registers,
     rows: Sequence[Pointer],
@@ -138,26 +149,40 @@ def add_products(
     ahead: Pointer | None = None,
     shares: int = PREFETCH_SHARES,
 ) -> None:
-    """Add `rows[i][k] * panel[k * stride + j]` over `k`, in order.
+    """Add the products of `depth` elements of each row with the panel's columns, in order. The
+    panel has a row for each word of the depth, and this stride between them.
 
     Meanwhile, prefetch from `ahead` one share of as many bytes as it reads of the panel.
     """
+    dot, lanes = shape.dot, shape.lanes
+
+    def left(row: Pointer, k: Any) -> Number:
+        if dot.group == 1:
+            return lang.splat(row[k], lanes)
+        return lang.reinterpret(lang.splat(row.of(INT32)[k], lanes), dot.left)
+
+    def right(k: Any, j: int) -> Number:
+        bits = panel.load(k * stride + j * lanes * dot.group, lanes * dot.group)
+        if dot.group == 1:
+            return arithmetic.from_memory(bits, dot.right, target)
+        return lang.reinterpret(bits, dot.right)
 
     def step(k: Any) -> None:
-        columns = [
-            panel.load(k * stride + j * shape.lanes, shape.lanes) for j in unroll(shape.vectors)
-        ]
+        columns = [[right(k + n, j) for n in unroll(dot.words)] for j in unroll(shape.vectors)]
         for i, row in enumerate(rows):
-            element = lang.splat(row[k], shape.lanes)
+            words = [left(row, k + n) for n in unroll(dot.words)]
             for j, column in enumerate(columns):
-                sums[i, j] = lang.fma(element, column, sums[i, j])
+                pairs = list(zip(words, column, strict=True))
+                sums[i, j] = dot.add(target.features, sums[i, j], pairs)
 
-    line, unrolled = CACHE_LINE // panel.dtype.itemsize, depth // _UNROLL * _UNROLL
+    line, size = CACHE_LINE // panel.dtype.itemsize, shape.width * dot.group
+    count = depth // dot.group
+    unrolled = count // _UNROLL * _UNROLL
     for k in range(0, unrolled, _UNROLL):
-        for offset in unroll(0, 0 if ahead is None else shape.width * _UNROLL // shares, line):
-            ahead.prefetch(k * (shape.width // shares) + offset, 2)  # type: ignore[union-attr]
-        for n in unroll(_UNROLL):
+        for offset in unroll(0, 0 if ahead is None else size * _UNROLL // shares, line):
+            ahead.prefetch(k * (size // shares) + offset, 2)  # type: ignore[union-attr]
+        for n in unroll(0, _UNROLL, dot.words):
             step(k + n)
-    if unrolled != depth:
-        for k in range(unrolled, depth):
+    if unrolled != count:
+        for k in range(unrolled, count, dot.words):
             step(k)

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from firesteel import lang, ops, symbolic
-from firesteel.backends.cpu import microkernel
+from firesteel.backends import convolutions
+from firesteel.backends.cpu import arithmetic, microkernel
+from firesteel.backends.cpu.dots import Dot
 from firesteel.backends.cpu.elements import Scope, buffer
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.microkernel import PREFETCH_SHARES, Shape
@@ -46,11 +48,12 @@ class PackedMatMul(Primitive):
     takes_epilogue = True
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
-        return [(inputs[0].dtype, (*inputs[0].shape[:-1], self.columns))]
+        return [(self.tile.dot.sums, (*inputs[0].shape[:-1], self.columns))]
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        matrix = microkernel.unpack(inputs[1], symbolic.evaluate(self.columns, sizes))
-        return MatMul().evaluate(sizes, inputs[0], matrix)
+        a, panels = (x.astype(self.tile.dot.sums) for x in inputs)
+        columns = symbolic.evaluate(self.columns, sizes)
+        return MatMul().evaluate(sizes, a, microkernel.unpack(panels, columns, self.tile.dot.group))
 
     def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
         return MatMul().products(result, *inputs)
@@ -66,19 +69,21 @@ class PackedConv(Primitive):
     conv: Conv
     filters: Dim
     tile: Shape
+    fill: int = 0  # What the input is padded with.
 
     takes_epilogue = True
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         x = inputs[0]
-        return [(x.dtype, (x.shape[0], self.filters, *self.conv.places(x.shape)))]
+        return [(self.tile.dot.sums, (x.shape[0], self.filters, *self.conv.places(x.shape)))]
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         filters, groups = symbolic.evaluate(self.filters, sizes), self.conv.groups
-        matrices = microkernel.unpack(inputs[1], filters // groups)
+        x, panels = (x.astype(self.tile.dot.sums) for x in inputs[:2])
+        matrices = microkernel.unpack(panels, filters // groups, self.tile.dot.group)
         taps = [window.size for window in self.conv.windows]
-        w = matrices.swapaxes(1, 2).reshape(filters, *taps, inputs[0].shape[1] // groups)
-        return self.conv.evaluate(sizes, inputs[0], np.moveaxis(w, -1, 1))
+        w = matrices.swapaxes(1, 2).reshape(filters, *taps, x.shape[1] // groups)
+        return [convolutions.evaluate_filled(self.conv, sizes, x, np.moveaxis(w, -1, 1), self.fill)]
 
     def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
         return self.conv.products(result, *inputs)
@@ -87,24 +92,33 @@ class PackedConv(Primitive):
         return 1 if operand in (0, None) else -1
 
 
-def pack_filters(w: Value, groups: int, width: int) -> Value:
-    """`[O, C, *taps]` as `[groups, panels, taps * C, width]`."""
+def pack_filters(w: Value, groups: int, tile: Shape) -> Value:
+    """`[O, C, *taps]` as the panels of a `[taps * C, O / groups]` matrix for each group."""
     rows = ops.reshape(
         ops.move_axis(w, 1, -1), (groups, w.shape[0] // groups, symbolic.product(w.shape[1:]))
     )
-    return microkernel.pack(ops.transpose(rows, (0, 2, 1)), width)
+    return microkernel.pack(ops.transpose(rows, (0, 2, 1)), tile.width, tile.dot.group)
 
 
-def lower_matmul(a: Value, b: Value, target: Target) -> Value:
-    tile = microkernel.choose(
-        target, a.dtype, b.shape[-1], symbolic.product(a.shape[b.rank - 2 : -1])
-    )
-    return emit(PackedMatMul(b.shape[-1], tile), a, microkernel.pack(b, tile.width))
+def lower_matmul(a: Value, b: Value, target: Target, dot: Dot) -> Value:
+    a, b = _in_whole_words(a, -1, dot), _in_whole_words(b, -2, dot)
+    tile = microkernel.choose(target, b.shape[-1], symbolic.product(a.shape[b.rank - 2 : -1]), dot)
+    return emit(PackedMatMul(b.shape[-1], tile), a, microkernel.pack(b, tile.width, dot.group))
 
 
-def lower_conv(conv: Conv, x: Value, w: Value, target: Target) -> Value:
-    tile = microkernel.choose(target, x.dtype, w.shape[0] // conv.groups)
-    return emit(PackedConv(conv, w.shape[0], tile), x, pack_filters(w, conv.groups, tile.width))
+def lower_conv(conv: Conv, x: Value, w: Value, target: Target, dot: Dot, fill: int = 0) -> Value:
+    if w.shape[1] % dot.group != 0:
+        grouped = ops.reshape(x, (x.shape[0], conv.groups, w.shape[1], *x.shape[2:]))
+        grouped, w = _in_whole_words(grouped, 2, dot), _in_whole_words(w, 1, dot)
+        x = ops.reshape(grouped, (x.shape[0], conv.groups * w.shape[1], *x.shape[2:]))
+    tile = microkernel.choose(target, w.shape[0] // conv.groups, dot=dot)
+    return emit(PackedConv(conv, w.shape[0], tile, fill), x, pack_filters(w, conv.groups, tile))
+
+
+def _in_whole_words(x: Value, axis: int, dot: Dot) -> Value:
+    after: list[Dim] = [0] * x.rank
+    after[axis] = symbolic.ceil_div(x.shape[axis], dot.group) * dot.group - x.shape[axis]
+    return ops.pad(x, [0] * x.rank, after)
 
 
 @dataclass(frozen=True)
@@ -124,6 +138,7 @@ class _Problem:
     # For each axis with taps: its window, the stride of the input, the input's extent, and the
     # position of the row's first tap.
     sliding: tuple[tuple[Window, Dim, Dim, Dim], ...] = ()
+    fill: int = 0
 
     @property
     def taps(self) -> int:
@@ -179,8 +194,9 @@ def generate_conv(spec: Kernel, target: Target) -> Dim:
     )
     row_offset = x.locate((sample, group * (x.shape[1] // conv.groups), *corner))
     offsets = row_offset, w.locate((group, panel, 0, 0))
+    padding = tuple(sliding), primitive.fill
     return _generate(
-        _Problem(primitive.tile, x, w, *sizes, depth, *offsets, epilogue, tuple(sliding)), target
+        _Problem(primitive.tile, x, w, *sizes, depth, *offsets, epilogue, *padding), target
     )
 
 
@@ -189,10 +205,11 @@ def _operands(spec: Kernel) -> list[Strided]:
 
 
 def _generate(p: _Problem, target: Target) -> Dim:
-    panel_bytes = max(symbolic.hint(p.depth) * p.taps, 1) * p.tile.width * p.left.dtype.itemsize
+    panel_size = max(symbolic.hint(p.depth) * p.taps, 1) * p.tile.width
+    per_cycle = int(2 * p.tile.lanes * p.tile.dot.speed)
     panels = max(symbolic.hint(symbolic.ceil_div(p.columns, p.tile.width)), 1)
-    tile_cycles = panel_bytes * p.tile.rows // (2 * target.vector_bytes) + 50
-    is_resident = panel_bytes * panels <= RESIDENT_BYTES
+    tile_cycles = panel_size * p.tile.rows // per_cycle + 50
+    is_resident = panel_size * p.right.dtype.itemsize * panels <= RESIDENT_BYTES
     if is_resident:
         tiles = min(max(_TASK_CYCLES // (tile_cycles * panels), 2), 16)
     else:
@@ -200,7 +217,7 @@ def _generate(p: _Problem, target: Target) -> Dim:
     task_panels = max(_TASK_CYCLES // (tile_cycles * tiles), 1)
     slices = max(tile_cycles * tiles // (2 * _TASK_CYCLES), 1)
     _tasks(p, Scope(target), _Blocking(tiles, task_panels, slices, is_resident))
-    return p.batches * (p.rows + 4) * p.columns * (p.depth * p.taps + 8) // (2 * p.tile.lanes)
+    return p.batches * (p.rows + 4) * p.columns * (p.depth * p.taps + 8) // per_cycle
 
 
 @dataclass(frozen=True)
@@ -216,7 +233,7 @@ class _Blocking:
 
 @kernel
 def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
-    tile, dtype = p.tile, p.left.dtype
+    tile = p.tile
     batch, row, panel, _ = _loops(p.batches, p.rows, p.columns, tile)
     tiles, panels = symbolic.ceil_div(p.rows, tile.rows), symbolic.ceil_div(p.columns, tile.width)
     blocks = symbolic.ceil_div(tiles, blocking.tiles)
@@ -227,7 +244,7 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
     task = symbolic.index("task", symbolic.product(extents))
     which_batch, block, stretch, piece = symbolic.unflatten(task, extents)
     table = _RowTable(p, (blocking.tiles + 1) * tile.rows)
-    sums = lang.local(dtype, tile.rows * tile.width)
+    sums = lang.local(tile.dot.sums, tile.rows * tile.width)
     panel_size = p.depth * p.taps * tile.width
 
     for number in parallel(symbolic.product(extents)):
@@ -242,7 +259,7 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
         start = lang.number(here.size(stretch * blocking.panels))
         for which_panel in range(start, lang.minimum(start + blocking.panels, panels)):
             offset = here.at({panel: which_panel}).size(p.panel_offset)
-            weights = buffer(p.right.slot, dtype) + offset
+            weights = buffer(p.right.slot, p.right.dtype) + offset
             share, top, stop = 0, begin, lang.minimum(end, p.rows)
             while top < stop:
                 count = tile.next_height(stop - top)
@@ -253,6 +270,7 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
 
                 def accumulate(registers: Registers) -> None:
                     _over_taps(
+                        scope.target,
                         p,
                         registers,
                         table,
@@ -280,7 +298,7 @@ class _RowTable:
         self.p = p
         self.holds = lang.memo()
         self.addresses, self.inside = lang.scratch(INT64, rows), lang.scratch(INT64, rows)
-        self.zeros = lang.scratch(p.left.dtype, p.depth if p.is_padded else 0)
+        self.zeros = lang.scratch(arithmetic.in_memory(p.left.dtype), p.depth if p.is_padded else 0)
 
     @kernel
     def fill(self, scope: Scope, row: Dim, first: Any, end: Any, block: Any) -> None:
@@ -288,7 +306,7 @@ class _RowTable:
         if self.holds[0] != block + 1:
             self.holds[0] = block + 1
             for k in range(p.depth if p.is_padded else 0):
-                self.zeros[k] = 0
+                self.zeros[k] = p.fill
             for n in range(first, end + p.tile.rows):
                 # The rows that fill up a partial tile repeat the last row, and are not stored.
                 at = scope.at({row: lang.minimum(n, p.rows - 1)})
@@ -314,6 +332,7 @@ class _RowTable:
 
 @kernel
 def _over_taps(
+    target: Target,
     p: _Problem,
     sums: Registers,
     table: _RowTable,
@@ -321,7 +340,7 @@ def _over_taps(
     weights: Pointer,
     ahead: Pointer | None,
 ) -> None:
-    dtype, stride = p.left.dtype, p.right.strides[-2]
+    dtype, stride = table.zeros.dtype, p.right.strides[-2]
     tap = symbolic.index("tap", p.taps)
     position = symbolic.unflatten(tap, [window.size for window, *_ in p.sliding])
     shift = sum(
@@ -341,6 +360,5 @@ def _over_taps(
         further = (
             None if ahead is None else ahead + number * (p.depth * p.tile.width // PREFETCH_SHARES)
         )
-        microkernel.add_products(
-            p.tile, sums, rows, weights + number * (p.depth * stride), stride, p.depth, further
-        )
+        panel = weights + number * (p.depth // p.tile.dot.group * stride)
+        microkernel.add_products(target, p.tile, sums, rows, panel, stride, p.depth, further)

@@ -1,9 +1,13 @@
 """The CPU targets and their tiles. A new instruction set is one more row here."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
+from firesteel.backends.cpu import dots
 from firesteel.backends.cpu.assembler import Machine
 from firesteel.errors import TargetError
 from firesteel.format import processor
@@ -18,6 +22,9 @@ class Tile:
     vectors: int
 
 
+Dots: TypeAlias = tuple[tuple[dots.Dot, tuple[Tile, ...]], ...]
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -25,14 +32,20 @@ class Target:
     features: tuple[str, ...]  # LLVM's names for what a machine must have.
     vector_bytes: int
     tiles: tuple[Tile, ...]  # Best first. The others serve outputs that it would pad too much.
+    dots: Dots  # Its products of narrow types, fastest first, each with its own tiles.
     converts_float16: bool = True
     # What memory brings one core in a cycle. Server cores, which have AVX-512, get the least.
     memory_bytes: int = 6
 
     @property
     def machine(self) -> Machine:
-        cpu = self.name if self.architecture == "x86_64" else "generic"
-        return f"{self.architecture}-unknown-linux-gnu", cpu, ""
+        cpu = self.name.partition("+")[0] if self.architecture == "x86_64" else "generic"
+        features = ",".join(f"+{feature}" for feature in self.features)
+        return f"{self.architecture}-unknown-linux-gnu", cpu, features
+
+    def plus(self, extension: str, features: tuple[str, ...], dots: Dots) -> Target:
+        name = f"{self.name}+{extension}"
+        return replace(self, name=name, features=(*self.features, *features), dots=dots)
 
     def lanes(self, dtype: np.dtype) -> int:
         """Narrow types get as many lanes as float32, which is what they are usually mixed with."""
@@ -45,21 +58,42 @@ _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
 # A tile needs a register for each sum, one for each vector of weights, and one for the broadcast.
 # It needs a spare one too: with 4 by 3 on AVX2, LLVM spills a sum and the speed halves.
+_WIDE = (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1))
+_NARROW = (Tile(6, 2), Tile(3, 3), Tile(8, 1))
+_NEON = (Tile(6, 4), Tile(8, 3), Tile(12, 1))
+# Where products are not added by the instruction that makes them, they take registers too.
+_WIDE_UNFUSED = (Tile(5, 4), Tile(10, 2), Tile(12, 1))
+_UNFUSED = (Tile(5, 2), Tile(8, 1))
+
+_WIDE_MULTIPLIES = (
+    (dots.PMADDUBSW_TWICE, (Tile(4, 4), Tile(8, 2), Tile(12, 1))),
+    (dots.PMADDUBSW, _WIDE_UNFUSED),
+    (dots.PMADDWD, _WIDE_UNFUSED),
+)
+_MULTIPLIES = (
+    (dots.PMADDUBSW_TWICE, (Tile(4, 2), Tile(8, 1))),
+    (dots.PMADDUBSW, _UNFUSED),
+    (dots.PMADDWD, _UNFUSED),
+)
+_WIDE_VNNI = ((dots.VPDPBUSD, _WIDE), (dots.VPDPWSSD, _WIDE))
+_VNNI = ((dots.VPDPBUSD, _NARROW), (dots.VPDPWSSD, _NARROW))
+
+_X86_V4 = Target("x86-64-v4", "x86_64", _V4, 64, _WIDE, _WIDE_MULTIPLIES, memory_bytes=3)
+_X86_V3 = Target("x86-64-v3", "x86_64", _V3, 32, _NARROW, _MULTIPLIES)
+_AARCH64 = Target("aarch64", "aarch64", ("neon",), 16, _NEON, ((dots.SMLAL, _NEON),))
+
+# Best first. The last of an architecture runs on all its machines.
 TARGETS = {
     target.name: target
     for target in (
-        Target(
-            "x86-64-v4",
-            "x86_64",
-            _V4,
-            64,
-            (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1)),
-            memory_bytes=3,
-        ),
-        Target("x86-64-v3", "x86_64", _V3, 32, (Tile(6, 2), Tile(3, 3), Tile(8, 1))),
-        # The portable row. With no fused multiply-add, each product takes a register too.
-        Target("x86-64-v2", "x86_64", _V2, 16, (Tile(5, 2), Tile(8, 1)), converts_float16=False),
-        Target("aarch64", "aarch64", ("neon",), 16, (Tile(6, 4), Tile(8, 3), Tile(12, 1))),
+        _X86_V4.plus("bf16", ("avx512vnni", "avx512bf16"), (*_WIDE_VNNI, (dots.VDPBF16PS, _WIDE))),
+        _X86_V4.plus("vnni", ("avx512vnni",), _WIDE_VNNI),
+        _X86_V4,
+        _X86_V3.plus("vnni", ("avxvnni",), _VNNI),
+        _X86_V3,
+        Target("x86-64-v2", "x86_64", _V2, 16, _UNFUSED, _MULTIPLIES, converts_float16=False),
+        _AARCH64.plus("dotprod", ("dotprod",), ((dots.SDOT, _NEON), *_AARCH64.dots)),
+        _AARCH64,
     )
 }
 

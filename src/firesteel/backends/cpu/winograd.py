@@ -65,7 +65,7 @@ def choose(
     """The fewest cycles that each group of a float32 convolution can take, for an input like this,
     and the transforms for that, or None if the direct one is the cheapest."""
     tile, channels = (
-        microkernel.choose(target, FLOAT32, filters // conv.groups),
+        microkernel.choose(target, filters // conv.groups),
         int(shape[1]) // conv.groups,
     )
     filters = -(-filters // conv.groups // tile.width) * tile.width
@@ -81,8 +81,8 @@ def choose(
         return points * (math.hypot(products, traffic) + changing)
 
     # Errors multiply from axis to axis and grow with the channels, and the longest has the most.
-    is_single = sum(window.size > 1 for window in conv.windows) == 1
-    longest = 8 if is_single and channels <= _FEW_CHANNELS else 6
+    sizes = [window.size for window in conv.windows if window.size > 1]
+    longest = 8 if len(sizes) == 1 and sizes[0] > 3 and channels <= _FEW_CHANNELS else 6
     options = itertools.product(*(toom_cook.choices(w.size, longest) for w in conv.windows))
     applies = len(conv.windows) <= 2 and all(window.stride == 1 for window in conv.windows)
     best = min([direct, *(options if applies and channels % 4 == 0 else ())], key=cycles)
@@ -91,15 +91,15 @@ def choose(
 
 def lower(conv: Conv, x: Value, w: Value, transforms: Transforms, target: Target) -> Value:
     """The weights are below `LARGEST_WEIGHT`. One of -0.0 stands for a tap that is not there."""
-    tile, channels = microkernel.choose(target, FLOAT32, w.shape[0] // conv.groups), w.shape[1]
+    tile, channels = microkernel.choose(target, w.shape[0] // conv.groups), w.shape[1]
     primitive = WinogradConv(PackedConv(conv, w.shape[0], tile), transforms)
-    packed = pack_filters(w, conv.groups, tile.width)
+    packed = pack_filters(w, conv.groups, tile)
     matrix = functools.reduce(np.kron, (transform.for_filters for transform in transforms))
     by_tap = ops.reshape(packed, (-1, matrix.shape[1], channels * tile.width))
     left = ops.broadcast_to(ops.constant(matrix, FLOAT32), (by_tap.shape[0], *matrix.shape))
     transformed = left @ by_tap
     if transformed.data is None:  # It is too large to fold.
-        transformed = lower_matmul(left, by_tap, target)
+        transformed = lower_matmul(left, by_tap, target, tile.dot)
     return emit(
         primitive,
         x,

@@ -208,6 +208,7 @@ class _Generator:
                 def accumulate(sums: Registers) -> None:
                     rows = microkernel.strided_rows(heights, sums, left, self.channels, height)
                     microkernel.add_products(
+                        self.scope.target,
                         tile,
                         sums,
                         rows,
