@@ -168,7 +168,7 @@ class Converter:
             if value.const_value is None:
                 raise builder.failure(ModelError, f"nothing defines {value.name!r}").exception()
             data = files.array(value.const_value, self.path)
-            weight = operands.literal(data, value.name or "")
+            weight = operands.literal(data, (value.name or "") if frame.is_main else "")
             if weight.node is not None:  # Strings are made by a node, which only this body sees.
                 return weight
             frame.values[value] = weight

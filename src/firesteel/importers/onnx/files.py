@@ -1,5 +1,6 @@
 """From a file, bytes or a proto to a sorted model, and from its tensors to arrays."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -40,7 +41,23 @@ def load(model: Model) -> tuple[ir.Model, Path | None]:
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"{what} is not a valid ONNX model: {cause}") from error
+    _name_constants_apart(loaded.graph)
     return loaded, path
+
+
+def _name_constants_apart(main: ir.Graph) -> None:
+    """A weight goes by its name, but sibling bodies may each have a `w`. The second is `w#2`."""
+    taken: set[str | None] = set()
+    for graph in (main, *main.subgraphs()):
+        made = (value for node in graph if node.op_type == "Constant" for value in node.outputs)
+        for value in (*graph.initializers.values(), *made):
+            if value.name in taken:
+                names = (f"{value.name}#{n}" for n in itertools.count(2))
+                # Without its tensor, as onnx_ir would also rename that, in the caller's own proto.
+                tensor, value.const_value = value.const_value, None
+                value.name = next(x for x in names if not (x in taken or x in graph.initializers))
+                value.const_value = tensor
+            taken.add(value.name)
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
@@ -110,6 +127,8 @@ def _external(tensor: ir.ExternalTensor, model_path: Path | None) -> np.ndarray:
     real = named.resolve()
     if not named.is_relative_to(folders[0]) or not any(map(real.is_relative_to, folders)):
         raise ModelError(f"{what}, which is outside the model's folder")
+    if real.is_fifo():
+        raise FileError(f"{what}, which is a pipe and not a file")
     shape = ir.Shape(tensor.shape.dims)
     checked = ir.ExternalTensor(
         real, tensor.offset, tensor.length, tensor.dtype, shape=shape, name=tensor.name

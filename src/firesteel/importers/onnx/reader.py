@@ -208,7 +208,7 @@ def _pin(
             raise ShapeError(
                 f"the constant for {name!r} has shape {list(data.shape)}, but needs {list(shape)}"
             )
-    return literal(data, name)
+    return literal(data)  # With a name it would be a weight, which a refit from a file replaces.
 
 
 def _input_shapes(

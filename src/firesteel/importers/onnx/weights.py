@@ -16,8 +16,14 @@ def split(model: files.Model, names: Collection[str]) -> tuple[dict[str, np.ndar
     loaded, path = files.load(model)
     walk = _Walk(names, path)
     walk.note(sorted(loaded.opset_imports.items()))
-    for graph in (loaded.graph, *(function.graph for function in loaded.functions.values())):
-        walk.graph(graph)
+    walk.graph(loaded.graph)
+    walk.names = ()  # A function's constants are compiled in, whatever their names.
+    for function in loaded.functions.values():
+        walk.note(function.identifier(), sorted(function.opset_imports.items()))
+        for name, default in sorted(function.attributes.items()):
+            walk.note(name)
+            walk.attribute("", default.value)
+        walk.graph(function.graph)
     return walk.found, walk.digest.hexdigest()
 
 
