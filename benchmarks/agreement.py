@@ -7,14 +7,14 @@ The names are those of `benchmarks.models`, all by default. `--also` adds other 
 or else made up. Nothing is pinned, and one engine serves every size.
 
 Some models amplify rounding past the tolerance. Where that is missed, ONNX Runtime runs again
-with the last bit of its weights changed at random, and the table shows how far that moves its own
-answer. A difference of that order is "unstable": it neither shows a fault nor rules one out.
+with its optimizer off and the last bit of its weights changed at random, and the table shows how
+far that moves its own answer. A difference of that order is "unstable": it neither shows a fault
+nor rules one out.
 """
 
 import argparse
 import multiprocessing
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -103,7 +103,9 @@ def file_inputs(path: Path, engine: fs.Engine) -> list[models.Inputs]:
 
 
 def rounding_noise(path: Path, inputs: models.Inputs, expected: Sequence[np.ndarray]) -> float:
-    """How far ONNX Runtime's outputs move when its weights change in their last bit."""
+    """How far ONNX Runtime's outputs move with other kernels and other last bits of weights."""
+    import onnxruntime
+
     model, random = onnx.load(path), np.random.default_rng(0)
     constants = [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"]
     for tensor in [*model.graph.initializer, *constants]:
@@ -112,9 +114,11 @@ def rounding_noise(path: Path, inputs: models.Inputs, expected: Sequence[np.ndar
             weights = onnx.numpy_helper.to_array(tensor)
             nudged = np.nextafter(weights, weights * random.integers(0, 3, weights.shape, np.int8))
             tensor.CopyFrom(onnx.numpy_helper.from_array(nudged, tensor.name))
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(model, copy := Path(folder, path.name))
-        noise = peers.relative_error(peers.load_onnxruntime(copy, inputs, threads=1)(), expected)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3  # Errors only.
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    noise = peers.relative_error(session.run(None, inputs), expected)
     return noise if np.isfinite(noise) else 0.0
 
 
