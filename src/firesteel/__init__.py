@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from firesteel.compiler import read as read
     from firesteel.graph.network import Network as Network
     from firesteel.graph.network import Range as Range
+    from firesteel.precision import compare_layers as compare_layers
+    from firesteel.precision import tune as tune
+    from firesteel.quantize import Calibrator as Calibrator
     from firesteel.runtime import Engine as Engine
     from firesteel.runtime import load as load
     from firesteel.runtime.batcher import Batcher as Batcher
@@ -32,6 +35,7 @@ _MODULES = ("backend", "export", "lang", "ops")
 _HOMES = {
     "Batcher": "runtime.batcher",
     "Buffer": "runtime.buffer",
+    "Calibrator": "quantize",
     "Device": "runtime.device",
     "Engine": "runtime",
     "Event": "runtime.streams",
@@ -41,9 +45,11 @@ _HOMES = {
     "Range": "graph.network",
     "Stream": "runtime.streams",
     "build": "compiler",
+    "compare_layers": "precision",
     "devices": "runtime.device",
     "load": "runtime",
     "read": "compiler",
+    "tune": "precision",
 }
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from os import PathLike
 from typing import Any
+
+import numpy as np
 
 import firesteel
 from firesteel import graph as graphs
@@ -20,7 +23,9 @@ from firesteel.graph.control import HostCall
 from firesteel.importers.onnx import read
 from firesteel.importers.onnx import weights as onnx_weights
 from firesteel.passes.batching import batchings
+from firesteel.quantize import prequantized
 from firesteel.runtime import Engine, refit
+from firesteel.runtime.inputs import as_array, in_order
 from firesteel.schedule import schedule
 from firesteel.schedule import text as plans
 from firesteel.schedule.plan import Plan
@@ -53,11 +58,20 @@ class Options:
         return Options(**(given or {}))
 
 
+def _unheard(*_: Any) -> None:
+    pass
+
+
 @dataclass(frozen=True)
-class _Request:
-    options: Options
+class Request:
+    """The keywords of `build` that say what to make of a network, for any target."""
+
+    options: Options = Options()
     precision: str = "model"
+    layers: Any = None
+    calibration: Any = None
     refittable: bool = False
+    progress: Progress = _unheard
 
 
 def build(
@@ -65,25 +79,26 @@ def build(
     *,
     target: str | Sequence[str] = "host",
     precision: str = "model",
+    layers: Mapping[str, str] | str | PathLike[str] | None = None,
+    calibration: Any = None,
     refittable: bool = False,
     options: Options | Mapping[str, Any] | None = None,
-    progress: Progress = lambda stage, done, total: None,
+    progress: Progress = _unheard,
+    report: Callable[[str], object] = _unheard,
     **reading: Any,
 ) -> Engine:
     """Compile a network, or anything that `read` takes, with `read`'s keywords.
 
     With several targets the engine holds a program for each, and `load` takes the best that its
-    machine can run.
+    machine can run. `layers` has the exceptions to `precision`, and `report` hears what a reduced
+    precision comes to on each target.
     """
-    request = _Request(Options.of(options), precision, refittable)
-    names = [target] if isinstance(target, str) else target
-    backends = dict.fromkeys(_backend(name, request.options) for name in names)
-    if not backends:
-        raise OptionError("give at least one target")
+    request = Request(Options.of(options), precision, layers, calibration, refittable, progress)
+    backends = backends_for(target, request.options)
     progress("reading", 0, 1)
-    network = _network(model, reading)
+    network = network_of(model, reading)
     _refuse_host_operators(network.graph, request.options.host_operators)
-    image = _compile(network, backends, request, progress)
+    image = _compile(network, backends, request, report)
     if refittable and network.origin is not None:
         _, frozen = onnx_weights.split(network.origin, refit.weights(image))
         image = replace(image, manifest=replace(image.manifest, frozen=frozen))
@@ -92,21 +107,24 @@ def build(
 
 def _compile(
     network: Network,
-    backends: Collection[Backend],
-    request: _Request,
-    progress: Progress,
+    backends: Sequence[Backend],
+    request: Request,
+    report: Callable[[str], object] = _unheard,
 ) -> container.Image:
-    programs, sections = [], {}
+    programs, sections, progress = [], dict[str, Any](), request.progress
+    progress("optimizing", 1, len(STAGES))
+    graph, scheme = prepared(network, backends, request)
     for backend in backends:
-        stages = _stages(network.graph, backend, request)
-        for n, (_, result) in enumerate(stages):  # noqa: B007
-            progress("optimizing", n + 1, len(STAGES))
-        assert isinstance(result, Plan)
-        program, parts = backend.compile(result, progress)
+        progress("optimizing", 2, len(STAGES))
+        plan = schedule(_lowered(graph, scheme, backend, request), backend.lanes)
+        program, parts = backend.compile(plan, progress)
         if request.refittable:
-            parts |= _recipe_sections(result, program, progress)
+            parts |= _recipe_sections(plan, program, progress)
         programs.append(program)
         sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
+        if scheme.asked:
+            for line in _effects(graph, scheme, backend, program.target):
+                report(line)
     progress("packing weights", 0, 1)
     (inputs, outputs), proved = specs(network), batchings(network.graph, request.refittable)
     manifest = Manifest(
@@ -127,7 +145,7 @@ def _recipe_sections(plan: Plan, program: Program, progress: Progress) -> dict[s
             ops.transpose(x, b.order) for x, b in zip(graph.outputs, stored.values(), strict=True)
         ]
     backend = CpuBackend(targets.covered_by(program.processor))
-    image = _compile(Network(graph, list(stored)), [backend], _Request(Options()), progress)
+    image = _compile(Network(graph, list(stored)), [backend], Request(progress=progress))
     return {"recipe": [image.data], "originals": [weight.data for weight in weights]}
 
 
@@ -137,6 +155,8 @@ def stage_text(
     *,
     target: str = "host",
     precision: str = "model",
+    layers: Any = None,
+    calibration: Any = None,
     refittable: bool = False,
     options: Options | Mapping[str, Any] | None = None,
     **reading: Any,
@@ -144,26 +164,82 @@ def stage_text(
     """The readable form of a model after one of `STAGES`."""
     if stage not in STAGES:
         raise OptionError(f"there is no stage {stage!r}. The stages are: {', '.join(STAGES)}")
-    request = _Request(Options.of(options), precision, refittable)
-    results = _stages(_network(model, reading).graph, _backend(target, request.options), request)
-    result = next(result for name, result in results if name == stage)
-    return plans.text(result) if isinstance(result, Plan) else graphs.text(result)
+    request = Request(Options.of(options), precision, layers, calibration, refittable)
+    network, (backend,) = network_of(model, reading), backends_for(target, request.options)
+    if stage == "imported":
+        return graphs.text(_checked(recipes.settle(network.graph, refittable)))
+    graph, scheme = prepared(network, [backend], request)
+    if stage == "optimized":
+        return graphs.text(graph)
+    graph = _lowered(graph, scheme, backend, request)
+    return graphs.text(graph) if stage == "lowered" else plans.text(schedule(graph, backend.lanes))
 
 
-def _stages(
-    graph: Graph, backend: Backend, request: _Request
-) -> Iterator[tuple[str, Graph | Plan]]:
-    yield "imported", (graph := _checked(recipes.settle(graph, request.refittable)))
+def prepared(
+    network: Network, backends: Sequence[Backend], request: Request
+) -> tuple[Graph, quantize.Scheme]:
+    """The stages that all targets share: the optimized graph, and its precisions."""
+    graph = network.graph
+    # A GPU has no faster way to multiply bytes than as floats.
+    if all(isinstance(backend, CpuBackend) for backend in backends):
+        graph = prequantized.integer_products(graph, wishes(backends[0]).gains)
+    graph = _checked(recipes.settle(graph, request.refittable))
     graph = passes.optimize(graph, request.options.skip_passes, request.options.enable_passes)
-    yield "optimized", _checked(graph)
-    graph = quantize.apply(backend.regroup(graph), request.precision)
-    yield "lowered", (graph := _checked(backend.lower(graph)))
-    yield "plan", schedule(graph, backend.lanes)
+    asked = request.precision, request.layers, request.calibration
+    return quantize.prepare(_checked(graph), network.graph, *asked, Host(network, request.progress))
+
+
+def _lowered(graph: Graph, scheme: quantize.Scheme, backend: Backend, request: Request) -> Graph:
+    return _checked(backend.lower(scheme.apply(graph, wishes(backend, request.refittable))))
+
+
+def wishes(backend: Backend, refittable: bool = False) -> quantize.Target:
+    if not isinstance(backend, CpuBackend):
+        return quantize.Target(regroup=backend.regroup)
+    # Weights that may change never take the route whose sums are short.
+    words = 0 if refittable else backend.short_sum_words
+    return quantize.Target(backend.keeps_float, words, backend.regroup)
+
+
+def _effects(graph: Graph, scheme: quantize.Scheme, backend: Backend, name: str) -> Iterator[str]:
+    census = scheme.census(graph, wishes(backend))
+    counts = [f"{n} in {'fp32' if mode == 'model' else mode}" for mode, n in census.most_common()]
+    yield f"float32 products on {name}: {', '.join(counts) or 'none'}"
+    for mode in dict.fromkeys(mode.removeprefix("all-") for mode in census if mode != "model"):
+        if isinstance(backend, CpuBackend):
+            yield backend.describe(mode)
+        elif mode.startswith("int"):
+            yield f"{mode} products are exact, but miss the tensor cores. fp16 is faster on a GPU"
+
+
+@dataclass(frozen=True)
+class Host:
+    """Runs graphs of a network on this machine's CPU, for calibration and analysis."""
+
+    network: Network
+    progress: Progress = _unheard
+
+    def arrays(self, sample: Any) -> list[np.ndarray]:
+        inputs, _ = specs(self.network)
+        return list(map(as_array, in_order(sample, inputs), inputs))
+
+    def compile(self, graph: Graph) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+        network = Network(graph, [str(n) for n in range(len(graph.outputs))])
+        request = Request(Options(skip_passes=passes.NAMES), progress=self.progress)
+        engine = Engine(_compile(network, backends_for("host", request.options), request))
+        return lambda inputs: list(engine.run(list(inputs)).values())
 
 
 def _checked(graph: Graph) -> Graph:
     graphs.check(graph)
     return graph
+
+
+def backends_for(target: str | Sequence[str], options: Options) -> list[Backend]:
+    names = [target] if isinstance(target, str) else target
+    if not names:
+        raise OptionError("give at least one target")
+    return list(dict.fromkeys(_backend(name, options) for name in names))
 
 
 def _backend(target: str, options: Options) -> Backend:
@@ -177,7 +253,7 @@ def _backend(target: str, options: Options) -> Backend:
     return CudaBackend.of(gpu, options.tf32, options.large_tensors, options.tune, timing.Stopwatch)
 
 
-def _network(model: Any, reading: Mapping[str, Any]) -> Network:
+def network_of(model: Any, reading: Mapping[str, Any]) -> Network:
     if not isinstance(model, Network):
         return read(model, **reading)
     if any(value is not None for value in reading.values()):

@@ -2,6 +2,10 @@
 
 import numpy as np
 
+import firesteel as fs
+from firesteel import compiler, quantize
+from firesteel.graph.primitives import View
+from firesteel.graph.products import Conv, MatMul
 from tests import onnx_models
 from tests.graphs import random
 
@@ -82,3 +86,44 @@ CASES = {
 }
 # The least shows that the precision did drop.
 ERRORS = {"model": (0, 2e-6), "fp16": (2e-5, 2e-3), "bf16": (2e-4, 2e-2)}
+ERRORS |= {"int16": (1e-5, 5e-4), "int8": (1e-3, 4e-2)}
+
+
+def chain(width=32):
+    """Three products. The second one's inputs have outliers, which its weights all but ignore."""
+    weights = _weights(a=(width, width), b=(width, width), c=(width, width))
+    weights["a"][:, :2] *= 300
+    weights["b"][:2] /= 300
+    return onnx_models.parse(
+        f"""chain (float[rows, {width}] x) => (y) {{
+            [first] p = MatMul(x, a)  [second] q = MatMul(p, b)  [rectify] r = Relu(q)
+            [third] y = Gemm(r, c)
+        }}""",
+        **weights,
+    )
+
+
+def rows(count=4, seed=0, width=32):
+    return [{"x": random(64, width, seed=100 + seed + n)} for n in range(count)]
+
+
+def quantized(model, precision, target=None, **keywords):
+    """The graph that a back end is given."""
+    request = compiler.Request(precision=precision, **keywords)
+    backends = compiler.backends_for("host", request.options)
+    graph, scheme = compiler.prepared(fs.read(model), backends, request)
+    return scheme.apply(graph, target or quantize.Target())
+
+
+def operands(graph):
+    """For each product by name, the narrowest type that its activation went through."""
+
+    def narrowest(x):
+        is_kept = isinstance(x.primitive, View) or getattr(x.primitive, "function", "") in _WIDENING
+        return narrowest(x.operands[0]) if x.dtype == np.int32 and is_kept else x.dtype.name
+
+    found = [node for node in graph.walk() if isinstance(node.primitive, MatMul | Conv)]
+    return {node.source.name: narrowest(node.inputs[0]) for node in found}
+
+
+_WIDENING = ("cast", "sub")

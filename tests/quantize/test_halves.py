@@ -17,6 +17,10 @@ def test_networks_stay_close(name, precision):
     assert least < networks.error(fs.build(make(), precision=precision), make(), inputs(2)) < most
 
 
+def narrowed(traced, precision):
+    return quantize.Scheme(precision).apply(traced, quantize.Target())
+
+
 def products(traced):
     return [n.inputs[0].dtype.name for n in traced.walk() if isinstance(n.primitive, MatMul)]
 
@@ -24,8 +28,8 @@ def products(traced):
 def test_a_product_whose_weights_overflow_stays_in_float32():
     small, large = graph.constant(random(8, 8)), graph.constant(random(8, 8) * 1e6)
     traced = graphs.trace(lambda x: x @ small @ large, (2, 8))
-    assert products(quantize.apply(traced, "fp16")) == ["float16", "float32"]
-    assert products(quantize.apply(traced, "bf16")) == ["bfloat16", "bfloat16"]
+    assert products(narrowed(traced, "fp16")) == ["float16", "float32"]
+    assert products(narrowed(traced, "bf16")) == ["bfloat16", "bfloat16"]
 
 
 def test_squares_sums_and_masks_do_not_round():
@@ -36,15 +40,23 @@ def test_squares_sums_and_masks_do_not_round():
 
     traced = graphs.trace(function, (2, 8), (2, 8))
     inputs = np.full((2, 8), 1000, "f"), np.full((2, 8), -3e38, "f")
-    sums, shifted = graph.evaluate(quantize.apply(traced, "fp16"), inputs)
+    sums, shifted = graph.evaluate(narrowed(traced, "fp16"), inputs)
     assert (sums == 8e6).all() and (shifted == 0).all()
 
 
 def test_other_types_are_left_alone():
     traced = graphs.trace(lambda a, b: [a @ a, b @ b], ("float64", (4, 4)), ("int32", (4, 4)))
-    assert products(quantize.apply(traced, "fp16")) == ["float64", "int32"]
+    assert products(narrowed(traced, "fp16")) == ["float64", "int32"]
 
 
 def test_an_unknown_precision():
     with pytest.raises(fs.OptionError, match=r"no precision 'int4'.* model, fp16, bf16"):
         fs.build(networks.residual_network(), precision="int4")
+
+
+def test_all_fp16_rounds_every_result_and_keeps_a_mask_finite():
+    traced = graphs.trace(lambda x, hidden: [ops.exp(x), hidden * -3e38], (2, 8), (2, 8))
+    x, hidden = random(2, 8), np.eye(2, 8, dtype="f")
+    powers, mask = graph.evaluate(narrowed(traced, "all-fp16"), [x, hidden])
+    assert (powers == np.exp(x).astype(np.float16)).all()
+    assert (mask == -65504 * hidden).all()

@@ -14,6 +14,7 @@ COMMANDS = (
     "profile",
     "inspect",
     "compare",
+    "tune",
     "export",
     "devices",
 )

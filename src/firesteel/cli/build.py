@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from firesteel.cli import description, options, terminal, values
+from firesteel.cli import description, options, terminal
 from firesteel.cli.building import Recipe, takes_recipe
 from firesteel.cli.destinations import check_destination, file_path
 from firesteel.errors import FileError, ModelError
@@ -26,20 +26,23 @@ def command(
 ) -> None:
     """Compile a model into an engine file."""
     start = time.perf_counter()
-    check_destination(output, [model, *values.paths(recipe.pins())])
+    check_destination(output, [model, *recipe.files()])
     if description.is_engine(model):
         raise ModelError(f"{str(model)!r} is already an engine. Give the model that it came from")
     if output.suffix.lower() == ".onnx":
         raise FileError(f"an engine is not an ONNX file: give {str(output)!r} another ending")
     if model.is_file() and output.is_file() and not description.is_engine(output):
         check_destination(output, _weight_files(model))
-    engine = recipe.build(model)
+    effects: list[str] = []
+    engine = recipe.build(model, effects.append)
     engine.save(output)
     if not quiet:
         targets = ", ".join(program.target for program in engine.image.manifest.programs)
         size, seconds = terminal.byte_text(engine.image.nbytes), time.perf_counter() - start
         terminal.show(f"Built {output} for {targets}: {size} in {seconds:.1f} s")
         description.show_tensors(engine.inputs, engine.outputs)
+        if effects:
+            terminal.show_section("Precision", [[line] for line in effects])
         description.show_host_layers(description.host_layers(engine.image))
 
 

@@ -13,6 +13,7 @@ import firesteel as fs
 from firesteel.cli import shapes, terminal, values
 
 _READING, _COMPILING, _GPU = "Reading the model", "Compiling", "Compiling for a GPU"
+_PRECISION = "Reduced precision"
 # To NumPy, "float" has 64 bits, and to ONNX it has 32.
 _TYPE_NAMES = {"float": "float32", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _Texts = list[str] | None
@@ -20,6 +21,10 @@ _Texts = list[str] | None
 
 def _repeated(name: str, metavar: str, panel: str, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=f"{text} Repeatable.", rich_help_panel=panel)
+
+
+def _single(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=_PRECISION)
 
 
 def _flag(name: str, panel: str, text: str) -> Any:
@@ -70,15 +75,6 @@ class Recipe:
             "host (the default), x86-64-v2, x86-64-v3, x86-64-v4, aarch64, cuda or cuda:sm_90.",
         ),
     ] = None
-    precision: Annotated[
-        str,
-        typer.Option(
-            "--precision",
-            metavar="PRECISION",
-            help="model (the types in the file), fp16 or bf16.",
-            rich_help_panel=_COMPILING,
-        ),
-    ] = "model"
     is_refittable: Annotated[
         bool,
         _flag("--refittable", _COMPILING, "Let the engine take new weights without the compiler."),
@@ -102,6 +98,58 @@ class Recipe:
             "Let this type of operator run in Python, and refuse the others.",
         ),
     ] = None
+    precision: Annotated[
+        str,
+        _single(
+            "--precision",
+            "PRECISION",
+            "model (the types in the file), fp16, bf16, int16, int8 or all-fp16.",
+        ),
+    ] = "model"
+    layer_rules: Annotated[
+        _Texts,
+        _repeated(
+            "--layer",
+            "LAYER=PRECISION",
+            _PRECISION,
+            "An exception for a layer's name, a pattern or an operator type: `Conv=fp32`.",
+        ),
+    ] = None
+    layer_file: Annotated[
+        Path | None,
+        _single(
+            "--layer-file", "FILE", "Such exceptions as JSON, as `firesteel tune` writes them."
+        ),
+    ] = None
+    calibration_data: Annotated[
+        Path | None,
+        _single("--calibration", "FOLDER", "For int8: typical inputs, a .npz or .npy file each."),
+    ] = None
+    calibration_cache: Annotated[
+        Path | None,
+        _single(
+            "--calibration-cache", "FILE", "Read the calibration from this JSON file, or write it."
+        ),
+    ] = None
+    calibration_method: Annotated[
+        str | None,
+        _single(
+            "--calibrator",
+            "METHOD",
+            "percentile (the default), entropy, least-squares, min-max or moving-average.",
+        ),
+    ] = None
+    smoothing: Annotated[
+        float | None,
+        _single(
+            "--smoothing",
+            "SHARE",
+            "How much of a channel's excess range moves into the weights: 0 to 1, by default 0.5.",
+        ),
+    ] = None
+    skips_bias_correction: Annotated[
+        bool, _flag("--no-bias-correction", _PRECISION, "Leave the mean error of int8 weights in.")
+    ] = False
     allows_tf32: Annotated[
         bool, _flag("--tf32", _GPU, "Let float32 products round their operands to 10 bits.")
     ] = False
@@ -157,6 +205,8 @@ class Recipe:
         return {
             "target": _listed(self.targets) or ["host"],
             "precision": self.precision,
+            "layers": self._layers(),
+            "calibration": self._calibration(),
             "refittable": self.is_refittable,
             "options": {
                 "skip_passes": _listed(self.skipped_passes),
@@ -168,10 +218,42 @@ class Recipe:
             },
         }
 
-    def build(self, model: Path) -> "fs.Engine":
+    def _layers(self) -> dict[str, str]:
+        from firesteel.quantize import layers
+
+        rules = layers.rules(self.layer_file)
+        for text in self.layer_rules or ():
+            layer, _, precision = text.rpartition("=")
+            if not layer:
+                raise fs.OptionError(
+                    f"--layer takes LAYER=PRECISION, such as Conv=fp32, not {text!r}"
+                )
+            rules.pop(layer, None)  # The last rule wins.
+            rules[layer] = precision
+        return rules
+
+    def _calibration(self) -> Any:
+        given: dict[str, Any] = {
+            "data": self.calibration_data,
+            "cache": self.calibration_cache,
+            "method": self.calibration_method,
+            "smoothing": self.smoothing,
+            "bias_correction": False if self.skips_bias_correction else None,
+        }
+        given = {key: value for key, value in given.items() if value is not None}
+        if given.keys() == {"data"}:
+            return self.calibration_data
+        return fs.Calibrator(**given) if given else None
+
+    def files(self) -> list[Path]:
+        """Those that it reads, which no output may replace."""
+        own = (self.layer_file, self.calibration_cache, self.calibration_data)
+        return [*values.paths(self.pins()), *filter(None, own)]
+
+    def build(self, model: Path, report: Callable[[str], object] = str) -> "fs.Engine":
         keywords = self.reading() | self.compiling()
         with terminal.progress_bar() as progress:
-            return fs.build(model, progress=progress, **keywords)
+            return fs.build(model, progress=progress, report=report, **keywords)
 
 
 def _element_type(text: str) -> str:

@@ -7,13 +7,24 @@ from typing import Annotated, Any
 import typer
 
 import firesteel as fs
-from firesteel.cli import description, failures, free_sizes, options, samples, terminal, values
+from firesteel.cli import (
+    description,
+    failures,
+    free_sizes,
+    layer_report,
+    options,
+    samples,
+    terminal,
+    values,
+)
 from firesteel.cli.building import Recipe, takes_recipe
+from firesteel.cli.destinations import file_path
 from firesteel.cli.differences import differences
 
 _USUAL = 1e-4
 # About ten times the spacing of each type's numbers.
 _TOLERANCES = {"float16": 1e-2, "fp16": 1e-2, "bfloat16": 8e-2, "bf16": 8e-2}
+_TOLERANCES |= {"int16": 1e-2, "all-fp16": 3e-2, "int8": 2e-1}
 # ONNX Runtime's own sigmoid and tanh are this far off, however small their result.
 _ROUNDING = 3e-7
 
@@ -33,17 +44,42 @@ def command(
         typer.Option(
             metavar="ERROR",
             help="The most that an output's largest difference may be, over its largest value. "
-            "By default 1e-4, but 1e-2 for float16 and 8e-2 for bfloat16.",
+            "By default 1e-4, but 1e-2 for fp16 and int16, 3e-2 for all-fp16, 8e-2 for bf16 and "
+            "0.2 for int8.",
         ),
     ] = None,
     absolute_tolerance: Annotated[
         float, typer.Option(metavar="ERROR", help="A difference up to this always passes.")
     ] = _ROUNDING,
+    by_layer: Annotated[
+        bool,
+        typer.Option(
+            "--layers", help="Instead, show each layer's error against fp32, and its statistics."
+        ),
+    ] = False,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="With --layers: samples, a .npz or .npy file each."),
+    ] = None,
+    chart: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", parser=file_path, help="With --layers: draw an SVG chart."),
+    ] = None,
     device: options.Device = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check an engine's outputs against ONNX Runtime's."""
+    """Check an engine's outputs against ONNX Runtime's, or its layers against fp32."""
+    if by_layer:
+        if path or device or threads or tolerance is not None:
+            raise fs.OptionError(
+                "--layers builds engines of its own from the model, and gives no verdict. It takes "
+                "no engine, --device, --threads or --tolerance"
+            )
+        layer_report.show(recipe, model, data, inputs, sizes, chart, as_json)
+        return
+    if data or chart:
+        raise fs.OptionError("--data and --chart go with --layers")
     from firesteel.cli import reference
 
     options.check_amount("--tolerance", tolerance or 0)
@@ -60,9 +96,9 @@ def command(
     engine = fs.load(path or recipe.build(model), device=device, threads=threads)
     sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))
     expected = reference.outputs(model, recipe.pinned() | sample.inputs, list(sample.outputs))
-    rows = []
+    rows, precisions = [], [recipe.precision, *recipe.compiling()["layers"].values()]
     for spec, theirs in zip(engine.outputs, expected, strict=True):
-        usual = max(_TOLERANCES.get(name, _USUAL) for name in (spec.dtype.name, recipe.precision))
+        usual = max(_TOLERANCES.get(name, _USUAL) for name in (spec.dtype.name, *precisions))
         limit = usual if tolerance is None else tolerance
         for x in differences(spec.name, sample.outputs[spec.name], theirs):
             passes = x.relative <= limit or x.absolute <= absolute_tolerance

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from firesteel.cli.tensor_files import flattened
+from firesteel.tensor_files import flattened
 
 
 @dataclass(frozen=True)

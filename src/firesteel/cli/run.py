@@ -7,7 +7,8 @@ import numpy as np
 import typer
 
 import firesteel as fs
-from firesteel.cli import options, tensor_files, terminal, values
+from firesteel import tensor_files
+from firesteel.cli import options, terminal, values
 from firesteel.cli.destinations import check_destination, file_path
 
 _SHOWN_ELEMENTS = 8

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from firesteel.cli import tensor_files
+from firesteel import tensor_files
 from firesteel.errors import InputError
 from firesteel.format.manifest import TensorSpec
 

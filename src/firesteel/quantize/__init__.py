@@ -1,17 +1,8 @@
 """Graph to graph, for any device: the precisions that a build may ask for."""
 
-from firesteel import dtypes
-from firesteel.errors import OptionError
-from firesteel.graph import Graph
-from firesteel.quantize import halves
+from firesteel.quantize.calibration import Calibrator
+from firesteel.quantize.layers import PRECISIONS
+from firesteel.quantize.methods import Observed
+from firesteel.quantize.scheme import Scheme, Target, prepare
 
-_HALVES = {"fp16": "float16", "bf16": "bfloat16"}
-PRECISIONS = ("model", *_HALVES)
-
-
-def apply(graph: Graph, precision: str) -> Graph:
-    if precision not in PRECISIONS:
-        raise OptionError(
-            f"there is no precision {precision!r}. Use one of: {', '.join(PRECISIONS)}"
-        )
-    return graph if precision == "model" else halves.narrow(graph, dtypes.of(_HALVES[precision]))
+__all__ = ["PRECISIONS", "Calibrator", "Observed", "Scheme", "Target", "prepare"]

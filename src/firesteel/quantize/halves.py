@@ -8,6 +8,7 @@ activations and modest constants. So masks, squares, exponentials and coordinate
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 
 import ml_dtypes
 import numpy as np
@@ -16,24 +17,24 @@ from firesteel import ops
 from firesteel.dtypes import FLOAT32, DType
 from firesteel.graph import Graph, Node, Primitive, Value, emit, rewrite, terms
 from firesteel.graph.primitives import Concat, Map, Pad, View
-from firesteel.graph.products import Attention, Conv, MatMul
+from firesteel.graph.products import Attention
 from firesteel.graph.rewriting import original
 from firesteel.graph.terms import Term
-from firesteel.passes.matching import applied, assume_below, unviewed
+from firesteel.passes.matching import applied, assume_below, uniform, unviewed
+from firesteel.quantize.products import is_product
 
 _MODEST = 1024
 
 
-def narrow(graph: Graph, half: DType) -> Graph:
-    return rewrite(graph, [_Narrower(graph, half)])
+def narrow(graph: Graph, half: DType, chosen: Set[Node], wholly: Set[Node] = frozenset()) -> Graph:
+    """Narrow the chosen nodes. Of those that go `wholly`, every result rounds."""
+    return rewrite(graph, [_Narrower(graph, half, chosen, wholly)])
 
 
 def _factors(node: Node) -> tuple[Value, ...]:
     """The operands that a float32 product multiplies."""
-    if not isinstance(node.primitive, MatMul | Conv | Attention):
-        return ()
-    factors = node.inputs[: 3 if isinstance(node.primitive, Attention) else 2]
-    return factors if factors[0].dtype == FLOAT32 else ()
+    count = 3 if isinstance(node.primitive, Attention) else 2
+    return node.inputs[:count] if is_product(node) else ()
 
 
 def _is_below(x: Value, limit: float) -> bool:
@@ -41,16 +42,18 @@ def _is_below(x: Value, limit: float) -> bool:
     return data is not None and bool(np.all(np.abs(data) < limit))
 
 
-def _rounded(graph: Graph) -> set[Value]:
+def _rounded(graph: Graph, chosen: Set[Node]) -> set[Value]:
     """The values that all their readers get in 16 bits."""
     readers: dict[Value, set[Node]] = defaultdict(set)
     rounded: set[Value] = set()
+    exact = set(map(unviewed, graph.outputs))
     for node in graph.walk():
         for x in node.inputs:
             # A view that only rearranges a value is read as that value is.
             is_same = isinstance(x.primitive, View) and x.size == x.operands[0].size
             readers[unviewed(x) if is_same else x].add(node)
-        rounded.update(map(unviewed, _factors(node)))
+        (rounded if node in chosen else exact).update(map(unviewed, _factors(node)))
+        exact.update(() if node in chosen else node.outputs)
     activations: set[Value] = set()
     for node in graph.walk():
         primitive, active = node.primitive, [x in activations for x in node.inputs]
@@ -60,7 +63,7 @@ def _rounded(graph: Graph) -> set[Value]:
         )
         is_tame = is_linear and any(active)
         is_tame = is_tame and all(x in activations or _is_below(x, _MODEST) for x in node.inputs)
-        if _factors(node) or rounded.intersection(node.outputs) or is_tame:
+        if node in chosen and (_factors(node) or rounded.intersection(node.outputs) or is_tame):
             (result,) = node.outputs[:1]
             activations.add(result)
             users = [user for user in readers[result] if not _rearranges(user)]
@@ -69,7 +72,7 @@ def _rounded(graph: Graph) -> set[Value]:
             is_stored |= isinstance(primitive, Concat)
             if is_stored or not all(isinstance(user.primitive, Map) for user in users):
                 rounded.add(result)
-    return rounded - set(map(unviewed, graph.outputs))
+    return rounded - exact
 
 
 def _rearranges(node: Node) -> bool:
@@ -77,14 +80,17 @@ def _rearranges(node: Node) -> bool:
 
 
 class _Narrower:
-    def __init__(self, graph: Graph, half: DType) -> None:
-        self.half, self.rounded = half, _rounded(graph)
+    def __init__(self, graph: Graph, half: DType, chosen: Set[Node], wholly: Set[Node]) -> None:
+        self.half, self.chosen, self.wholly = half, chosen, wholly
+        self.rounded = _rounded(graph, chosen)
         self.largest = float(ml_dtypes.finfo(half).max)
 
     def __call__(self, primitive: Primitive, *inputs: Value) -> Value | None:
         node = original()
-        if count := len(_factors(node)):
+        if node in self.chosen and (count := len(_factors(node))):
             return self._product(primitive, inputs[:count], inputs[count:])
+        if node in self.wholly and isinstance(primitive, Map) and primitive.dtype == FLOAT32:
+            return ops.widen(self._narrow(emit(primitive, *map(self._in_range, inputs))))
         if isinstance(primitive, Map | Concat) and node.outputs[0] in self.rounded:
             result = emit(primitive, *inputs)
             return result if result.data is not None else ops.widen(self._narrow(result))
@@ -104,6 +110,12 @@ class _Narrower:
             (score,) = terms.transform([primitive.score], self._widened)
             primitive = Attention(score, primitive.zeroes_nan)
         return ops.widen(emit(primitive, *narrowed, *extras))
+
+    def _in_range(self, x: Value) -> Value:
+        """A finite constant, such as a mask's, stays finite."""
+        if x.dtype != FLOAT32 or (number := uniform(x)) is None or not np.isfinite(number):
+            return x
+        return ops.full(x.shape, np.clip(number, -self.largest, self.largest), FLOAT32)
 
     def _widened(self, term: Term) -> Term:
         if term.kind == "argument" and term.detail == 0:

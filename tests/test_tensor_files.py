@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import firesteel as fs
-from firesteel.cli import tensor_files
+from firesteel import tensor_files
 
 
 def test_any_name_survives(tmp_path):
