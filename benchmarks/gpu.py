@@ -5,7 +5,7 @@
 Models are made from their configurations, with random weights. Both sides take float32 or integer
 tensors that are already on the GPU and leave their results there. A time is the median wall time
 of one call, until the GPU has finished it. Everything is compiled first, in processes of its own,
-and those then take turns to be timed.
+and those then take turns to be timed. The peer copies each input into its graph's own memory.
 """
 
 import argparse
@@ -92,7 +92,6 @@ def firesteel_calls(name, tune):
         given = [x.cuda() for x in inputs(batch)]
         expected = model(*given)
         result = torch.full_like(expected, float("nan"))
-        # Like the peer's, these are the same tensors in every call.
         tensors = [fs.Buffer.from_dlpack(x) for x in given]
         out = {engine.outputs[0].name: fs.Buffer.from_dlpack(result)}
 
@@ -100,7 +99,7 @@ def firesteel_calls(name, tune):
             engine.run(tensors, out)
             return result
 
-        calls[batch] = call, expected
+        calls[batch] = call, given, expected
     return calls
 
 
@@ -114,9 +113,8 @@ def torch_calls(name, batch):
     model, inputs = make(name)
     given = [x.cuda() for x in inputs(batch)]
     expected = model.cuda()(*given)
-    model = model.half().to(memory_format=torch.channels_last)
-    for x in given:
-        torch._dynamo.mark_static_address(x)  # Or else every call would copy it.
+    layout = torch.channels_last if name == "resnet50" else torch.contiguous_format
+    model = model.half().to(memory_format=layout)
     compiled = torch.compile(model, mode="reduce-overhead", dynamic=False)
 
     def call():
@@ -124,7 +122,7 @@ def torch_calls(name, batch):
         torch.cuda.synchronize()
         return result
 
-    return {batch: (call, expected)}
+    return {batch: (call, given, expected)}
 
 
 def serve(pipe, prepare, *arguments):
@@ -136,9 +134,14 @@ def serve(pipe, prepare, *arguments):
         torch.set_num_threads(2)
         with torch.no_grad():
             calls, errors = prepare(*arguments), {}
-            for batch, (call, expected) in calls.items():
+            for batch, (call, given, expected) in calls.items():
+                # It warms up on other values, so a result that was computed once would be wrong.
+                values = given[0].clone()
+                given[0].copy_(values.flip(-1))
                 for _ in range(5):
-                    result = call()
+                    call()
+                given[0].copy_(values)
+                result = call()
                 errors[batch] = float((result - expected).norm() / expected.norm())
             pipe.send(errors)
             while (batch := pipe.recv()) is not None:

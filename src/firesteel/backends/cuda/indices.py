@@ -159,10 +159,22 @@ class Indices:
             parts = [self.condition(factor, is_wide) for factor in factors]
             return self.source.let(" & ".join(map(str, parts)), *parts)
         if isinstance(dim, Call) and dim.function in ("nonnegative", "zero") and self._varies(dim):
-            (value,), _ = self._exactly(dim.arguments, is_wide)
-            return self.source.let(f"{value} {'==' if dim.function == 'zero' else '>='} 0", value)
+            return self._compare(dim, is_wide)
         value = self.index(dim, is_wide)
         return self.source.let(f"{value} != 0", value)
+
+    def _compare(self, call: Call, is_wide: bool) -> Code:
+        """Triton sees that a mask is the same over a whole vector only in `rising < bound` and
+        `rising >= bound`."""
+        (gap,) = call.arguments
+        parts = symbolic.terms(gap).items()
+        moving = {atoms: scale for atoms, scale in parts if any(map(self._varies, atoms))}
+        left = sum(scale * symbolic.product(atoms) for atoms, scale in moving.items())
+        form, right = "==" if call.function == "zero" else ">=", left - gap
+        if form == ">=" and moving[max(moving, key=self._age)] < 0:
+            form, left, right = "<", -left, 1 - right
+        (a, b), _ = self._exactly([left, right], is_wide)
+        return self.source.let(f"{a} {form} {b}", a)
 
 
 def _type(is_wide: bool) -> str:

@@ -28,9 +28,6 @@ class Tile:
         extras += f" resident{self.residents}" * (self.residents > 0)
         return f"{self.rows}x{self.columns}x{self.depth} w{self.warps} s{self.stages}{extras}"
 
-    def shared_bytes(self, itemsize: int) -> int:
-        return (self.rows + self.columns) * self.depth * itemsize * self.stages
-
 
 @dataclass(frozen=True)
 class Sizes:
@@ -40,70 +37,57 @@ class Sizes:
     depth: int
 
 
-_M = {"uses_maps": True}
-_HOPPER = (
-    Tile(128, 256, 64, 8, 4, **_M),
-    Tile(128, 256, 64, 8, 3, residents=1, **_M),
-    Tile(128, 192, 64, 8, 4, **_M),
-    Tile(128, 128, 64, 8, 3, **_M),
-    Tile(128, 128, 64, 4, 3, **_M),
+_MAPPED = (
+    Tile(128, 256, 64, 8, 4),
+    Tile(128, 256, 64, 8, 3, residents=1),
+    Tile(128, 192, 64, 8, 4),
     Tile(128, 128, 64, 8, 3),
-    Tile(128, 128, 64, 8, 5, **_M),
-    Tile(128, 128, 64, 8, 4, residents=1, **_M),
-    Tile(256, 64, 64, 8, 3, **_M),
-    Tile(64, 256, 64, 4, 2, **_M),
-    Tile(64, 128, 64, 4, 2),
-    Tile(128, 64, 64, 4, 3, **_M),
+    Tile(128, 128, 64, 4, 3),
+    Tile(128, 128, 64, 8, 4, residents=1),
     Tile(128, 64, 64, 4, 3),
+    Tile(64, 192, 64, 4, 3),
+    Tile(64, 128, 64, 4, 3),
+    Tile(64, 128, 64, 4, 4),
+    Tile(64, 64, 128, 4, 3),
+    Tile(64, 32, 128, 4, 4),
+    Tile(64, 32, 128, 4, 4, splits=2),
+)
+_HOPPER = (
+    *(replace(tile, uses_maps=True) for tile in _MAPPED),
+    Tile(128, 128, 64, 8, 3),
+    Tile(128, 64, 64, 4, 3),
+    Tile(128, 64, 64, 8, 3),
     Tile(128, 64, 32, 4, 3),
-    Tile(64, 128, 64, 4, 3, **_M),
-    Tile(64, 192, 64, 4, 3, **_M),
-    Tile(64, 128, 64, 4, 4, **_M),
+    Tile(64, 128, 64, 4, 2),
     Tile(64, 64, 64, 4, 3),
-    Tile(64, 64, 64, 4, 6, **_M),
-    Tile(64, 64, 128, 4, 3, **_M),
     Tile(64, 32, 64, 4, 4),
     Tile(64, 32, 128, 4, 4),
-    Tile(64, 32, 128, 4, 4, **_M),
-    Tile(64, 16, 128, 4, 5, **_M),
+    Tile(64, 32, 128, 4, 4, splits=4),
     Tile(32, 32, 128, 4, 5),
     Tile(16, 32, 256, 4, 4),
-    Tile(64, 64, 64, 4, 6, 4, **_M),
-    Tile(64, 32, 128, 4, 4, 2, **_M),
-    Tile(64, 32, 128, 4, 4, 3, **_M),
-    Tile(64, 32, 64, 4, 6, 4, **_M),
-    Tile(64, 32, 64, 4, 6, 8, **_M),
-    Tile(64, 32, 128, 4, 4, 4),
 )
 _AMPERE = (
     Tile(128, 128, 32, 4, 4),
     Tile(128, 64, 32, 4, 4),
     Tile(64, 64, 64, 4, 4),
     Tile(32, 32, 128, 4, 4),
-    Tile(32, 32, 64, 4, 4, 4),
+    Tile(32, 32, 64, 4, 4, splits=4),
     Tile(16, 32, 128, 4, 4),
 )
 _WITHOUT_TENSOR_CORES = (
     Tile(128, 64, 16, 4, 3),
     Tile(64, 64, 16, 4, 3),
     Tile(32, 32, 32, 4, 3),
-    Tile(32, 32, 32, 4, 3, 4),
-    Tile(16, 32, 32, 2, 3, 8),
+    Tile(32, 32, 32, 4, 3, splits=4),
+    Tile(16, 32, 32, 2, 3, splits=8),
     Tile(16, 16, 32, 2, 3),
 )
 # With no `dot` for a type, a block forms every product of a step.
 _WITHOUT_DOT = (Tile(32, 32, 8, 4, 1),)
 
-_ATTENTION = (
-    Tile(128, 64, 0, 8, 2),
-    Tile(128, 64, 0, 4, 2),
-    Tile(64, 64, 0, 4, 2),
-    Tile(64, 32, 0, 4, 3),
-    Tile(64, 128, 0, 4, 2),
-    Tile(16, 128, 0, 4, 2),
-    Tile(32, 64, 0, 2, 2),
-)
+_ATTENTION = (Tile(64, 64, 0, 4, 2), Tile(64, 32, 0, 4, 3), Tile(16, 128, 0, 4, 2))
 _FLOAT32_ATTENTION = (Tile(32, 32, 0, 4, 2),)
+_LAUNCH_CYCLES = 3250
 
 
 def for_product(dtype: DType, settings: Settings) -> list[Tile]:
@@ -140,18 +124,32 @@ def _ceil(a: int, b: int) -> int:
 def product_cycles(
     tile: Tile, sizes: Sizes, dtype: DType, has_cores: bool, target: Target
 ) -> float:
+    """The time that a processor's units are busy, plus the waits of each wave of its blocks.
+
+    The numbers are a fit to every 16-bit tile's time on an H100, over the products of ResNet-50,
+    BERT and ViT at batch 1, 8 and 32. There its first choices were 5% slower than the best.
+    """
     blocks = sizes.batches * _ceil(sizes.rows, tile.rows) * _ceil(sizes.columns, tile.columns)
     each = _ceil(blocks * tile.splits, target.processors)
-    depth = _ceil(sizes.depth, tile.depth * tile.splits) * tile.depth
-    area = tile.rows * tile.columns
-    rate = (2048 if tile.rows >= 64 else 1024) if has_cores else 64
-    step = max(area / rate, (tile.rows + tile.columns) * dtype.itemsize / 48)
-    return each * (depth * step + area / 16 + 300) + (2000 + area * tile.splits / 8) * (
-        tile.splits > 1
+    steps = _ceil(sizes.depth, tile.depth * tile.splits)
+    area, step_bytes = (
+        tile.rows * tile.columns,
+        (tile.rows + tile.columns) * tile.depth * dtype.itemsize,
     )
+    by_memory = target.shared_bytes // (step_bytes * tile.stages + 1024)
+    by_registers = 65536 // (area + 48 * 32 * tile.warps)
+    waves = _ceil(each, tile.residents or max(min(by_memory, by_registers), 1))
+    rate = (7350 if tile.rows >= 64 else 370) if has_cores else 128
+    products = area * tile.depth / rate
+    busy = steps * max(products, step_bytes / 66.5) + 0.127 * area
+    step = max(products + 44 + 37 * tile.uses_maps, 342 / max(tile.stages - 1, 1))
+    waits = steps * step + 289 + 99 * tile.uses_maps + 0.477 * area / tile.warps
+    gathering = 1280 + 0.311 * area * tile.splits * waves if tile.splits > 1 else 0
+    return _LAUNCH_CYCLES + each * busy + waves * waits + gathering
 
 
 def attention_cycles(tile: Tile, sizes: Sizes, target: Target) -> float:
+    """Fewer than 64 rows cannot use warp-group products, and take about twice as long for each."""
     each = _ceil(sizes.batches * _ceil(sizes.rows, tile.rows), target.processors)
-    keys = _ceil(sizes.columns, tile.columns) * tile.columns
-    return each * (keys * (tile.rows + 32) / 8 + 300) + 200 * keys / tile.columns
+    steps = _ceil(sizes.columns, tile.columns)
+    return _LAUNCH_CYCLES + each * steps * (tile.columns * max(tile.rows, 30) / 4 + 20)

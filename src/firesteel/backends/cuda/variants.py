@@ -29,9 +29,9 @@ _UNTILED: dict[type, Callable[[Kernel, Source], None]] = {
 }
 # Every free size takes each of these values in turn.
 _LADDER = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024)
-_MOST_VARIANTS = 4
+_MOST_VARIANTS = 5
 # Another variant must save this share of the time, on average over the ladder.
-_LEAST_GAIN = 0.02
+_LEAST_GAIN = 0.01
 
 Point = Mapping[Any, int]
 """The value of each free size."""
