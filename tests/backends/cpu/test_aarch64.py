@@ -9,8 +9,9 @@ import pytest
 
 import firesteel as fs
 from firesteel import dtypes, graph, ops
+from firesteel.backends.cpu import dots
 from tests import graphs
-from tests.backends.cpu import test_arithmetic, test_kernels
+from tests.backends.cpu import test_arithmetic, test_dots, test_kernels
 from tests.random_graphs import Generator
 
 COMPILER = "aarch64-linux-gnu-gcc"
@@ -23,9 +24,9 @@ pytestmark = [
 ]
 
 
-def assert_agrees(folder, traced, *runs, tolerance=2e-5):
+def assert_agrees(folder, traced, *runs, tolerance=2e-5, target="aarch64"):
     network = graph.Network(traced, [f"y{n}" for n in range(len(traced.outputs))])
-    code, *_ = fs.export.to_c(fs.build(network, target="aarch64"), folder, shared=False)
+    code, *_ = fs.export.to_c(fs.build(network, target=target), folder, shared=False)
     source = Path(__file__).with_name("run_once.c")
     link = [COMPILER, "-static", "-I.", source, code, "-pthread", "-lm", "-o", "run"]
     subprocess.run(link, cwd=folder, check=True)
@@ -65,6 +66,17 @@ def test_matmul_and_attention(tmp_path):
         for m, n in [(1, 1), (5, 3), (6, 16), (7, 17), (25, 33), (3, 0)]
     ]
     assert_agrees(tmp_path, traced, *runs)
+
+
+@pytest.mark.parametrize("make", [test_dots.matmul, test_dots.convolution])
+@pytest.mark.parametrize(
+    ("target", "dot"),
+    [("aarch64", dots.SMLAL), ("aarch64+dotprod", dots.SDOT)],
+    ids=["smlal", "sdot"],
+)
+def test_integer_products(tmp_path, target, dot, make):
+    traced, runs = make(dot)
+    assert_agrees(tmp_path, traced, *runs[::3], target=target)
 
 
 def test_vector_math(tmp_path):

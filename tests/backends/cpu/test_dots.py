@@ -27,6 +27,7 @@ every_row = pytest.mark.parametrize(
     ("tiles", "dot"), ROWS, ids=[f"{name}-{dot.name}-{dot.words}" for name, dot in ROWS]
 )
 WIDE_WEIGHTS = {0: 127, 1: 64, 2: 32}
+_PICTURES = [(2, 13, 18), (1, 2, 3)]
 
 
 def integers(dtype, *shape, limit=None):
@@ -55,7 +56,7 @@ def centred(x, zero=None):
 
 
 def chosen(traced, tiles):
-    """The way that each product of the lowered graph multiplies, once NumPy has checked it."""
+    """The way that each product of the lowered graph multiplies."""
     lowered = CpuBackend(targets.TARGETS[tiles]).lower(traced)
     return [node.primitive.tile.dot for node in lowered.walk() if hasattr(node.primitive, "tile")]
 
@@ -86,6 +87,7 @@ def check(traced, runs, tiles):
         results = graphs.agree(traced, engine, *inputs, tolerance=2**-7)
         for result, meaning in zip(results, graph.evaluate(lowered, inputs), strict=True):
             graphs.assert_same(result, meaning, 2**-7)
+    return engine
 
 
 @pytest.mark.parametrize("make", [matmul, convolution])
@@ -191,6 +193,54 @@ def test_depthwise_sums_integers_as_floats_only_if_that_is_exact(dtype, limit, i
     assert ("depthwiseconv" in graphs.kinds(engine)) == is_fast
 
 
+def winograd(dtype="uint8", zero=128, channels=32, limit=127, taps=(3, 3), groups=1):
+    """The first filters, and the first picture, make the largest sums and transforms."""
+    w = integers("int16", 40, channels // groups, *taps, limit=limit)
+    w[0], w[1] = limit, -limit
+    windows = [Window(size, 1, 1, 1, size // 2) for size in taps]
+    traced = graphs.trace(
+        lambda x: ops.conv(centred(x, zero), centred(w), windows, groups),
+        (dtype, ("n", channels, *"hw"[: len(taps)])),
+    )
+    pictures = [integers(dtype, n, channels, *size[: len(taps)]) for n, *size in _PICTURES]
+    pictures[0][0] = np.iinfo(dtype).max
+    return traced, [[x] for x in pictures]
+
+
+@pytest.mark.parametrize(
+    ("tiles", "keywords", "is_transformed"),
+    [
+        ("x86-64-v3", {}, True),
+        ("x86-64-v3", {"dtype": "int8", "zero": 5, "limit": 227, "groups": 2}, True),
+        ("x86-64-v3", {"limit": 228}, False),
+        ("x86-64-v3", {"channels": 112, "zero": 0}, True),
+        ("x86-64-v3", {"channels": 116, "zero": 0}, False),
+        ("x86-64-v3", {"dtype": "int16", "zero": None}, False),
+        ("x86-64-v3", {"taps": (3,), "channels": 100}, True),
+        ("x86-64-v4", {"channels": 64}, True),
+        ("aarch64", {"taps": (2, 3)}, True),
+    ],
+    ids=str,
+)
+def test_winograd_on_integers_only_where_it_is_exact(tiles, keywords, is_transformed):
+    engine = check(*winograd(**keywords), tiles)
+    assert ("winogradconv" in graphs.kinds(engine)) == is_transformed
+
+
+def test_a_refit_may_bring_any_weights():
+    small, large = (integers("int8", 16, 16, 3, 3, limit=limit) for limit in (3, 127))
+
+    def traced(w):
+        return graphs.trace(
+            lambda x: ops.conv(centred(x, 7), centred(ops.constant(w, name="w")), [Window(3)] * 2),
+            ("uint8", (1, 16, 14, 14)),
+        )
+
+    engine = graphs.build(traced(small), refittable=True)
+    engine.refit({"w": large})
+    graphs.agree(traced(large), engine, integers("uint8", 1, 16, 14, 14))
+
+
 @pytest.mark.parametrize("tiles", ["x86-64-v2", "x86-64-v3"])
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 def test_half_weights_stay_half(tiles, half):
@@ -205,7 +255,9 @@ def test_what_the_quantizer_is_told():
     x = (1, 128, 28, 28)
     for size, stride, expected in [(3, 1, True), (3, 2, False), (1, 1, False)]:
         conv, w = Conv((Window(size, stride, 1, size // 2, size // 2),) * 2), (128, 128, size, size)
-        assert (avx2.keeps_float(conv, x, w), vnni.keeps_float(conv, x, w)) == (expected, False)
-    assert "widened to float32" in avx2.describe("bf16")
+        assert avx2.keeps_float(conv, x, w, "int16") == expected
+        assert not avx2.keeps_float(conv, x, w)
+    assert vnni.keeps_float(Conv((Window(3),) * 2, 128), x, (128, 1, 3, 3))
+    assert "multiplied in float32" in avx2.describe("bf16")
     assert "vdpbf16ps" in vnni.describe("bf16")
     assert "vpdpwssd" in vnni.describe("int16")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from firesteel import lang
+from firesteel import dtypes, lang
 from firesteel.backends import plan_code
 from firesteel.backends.cpu import (
     assembler,
@@ -65,27 +65,28 @@ class CpuBackend:
         for any weights."""
         return max(dot.short_words for dot, _ in self.target.dots)
 
-    def keeps_float(self, conv: Conv, x: Shape, w: Shape) -> bool:
-        """Whether a convolution of these shapes is about as fast in float32 as in 8 bits."""
+    def keeps_float(self, conv: Conv, x: Shape, w: Shape, precision: str = "int8") -> bool:
+        """Whether a convolution of these shapes is as fast in float32 as in int8, or in int16."""
         if conv.groups > 1 and w[1] == 1:
             return True
-        speed = max(dot.speed for dot, _ in self.target.dots)
-        return self.uses_winograd and lowering.winograd_gain(conv, x, w, self.target) > speed
+        weights = dtypes.of(precision)
+        return self.uses_winograd and not lowering.gains_from_integers(
+            conv, x, w, self.target, weights
+        )
 
     def describe(self, precision: str) -> str:
         """What a precision does on this target, in one line."""
-        name, have = self.target.name, [dot for dot, _ in self.target.dots]
         if precision in ("int8", "int16"):
-            fitting = (dot for dot in have if dot.right.name in (precision, "int16"))
-            return f"{name} computes {precision} products exactly, with {next(fitting).name}"
-        if precision == "bf16" and dots.VDPBF16PS in have:
-            return f"{name} computes bf16 products with {dots.VDPBF16PS.name}, and sums in float32"
+            dot = self.target.fastest(dtypes.of(precision))
+            return f"{precision} products have exact int32 sums, by {dot.name} at best"
+        if precision == "bf16" and dots.VDPBF16PS in dict(self.target.dots):
+            return f"bf16 products have float32 sums, by {dots.VDPBF16PS.name}"
         if precision in ("fp16", "bf16"):
             return (
-                f"{name} has no {precision} products: weights are stored in 16 bits (but for "
-                "Winograd and depthwise filters), and are widened to float32 as they are read"
+                f"{precision} saves memory, not arithmetic: weights are stored in 16 bits, but for "
+                "Winograd and depthwise filters, and multiplied in float32"
             )
-        return f"{name} computes in the model's own types"
+        return "products keep the model's own types"
 
     def regroup(self, graph: Graph) -> Graph:
         return graph

@@ -33,6 +33,7 @@ class Dot:
     speed: float = field(default=1, repr=False)  # In products, against float32 multiply-adds.
     # If not 0, this many words are summed in 16 bits, which is exact only for some weights.
     short_words: int = 0
+    unroll: int = field(default=4, repr=False)  # Words in one trip of the loop.
 
     @property
     def words(self) -> int:
@@ -64,10 +65,12 @@ def _pmaddubsw(features: Collection[str], sums: Number, pairs: Pairs) -> Number:
 
 _BFLOAT16 = dtypes.of("bfloat16")
 
-PMADDWD = Dot("pmaddwd", INT16, INT16, INT32, 2, _pmaddwd, 1.6)
-PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 2, short_words=1)
+FMA = plain(FLOAT32)
+# Unrolled, LLVM regroups its additions and spills the sums.
+PMADDWD = Dot("pmaddwd", INT16, INT16, INT32, 2, _pmaddwd, 1.5, unroll=1)
+PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 1.9, short_words=1)
 # Widening half as often leaves more of the multipliers' time for products.
-PMADDUBSW_TWICE = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 2.5, short_words=2)
+PMADDUBSW_TWICE = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 2.3, short_words=2)
 VPDPWSSD = Dot("vpdpwssd", INT16, INT16, INT32, 2, _single(instructions.vpdpwssd), 2)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, INT32, 4, _single(instructions.vpdpbusd), 4)
 VDPBF16PS = Dot("vdpbf16ps", _BFLOAT16, _BFLOAT16, FLOAT32, 2, _single(instructions.vdpbf16ps), 2)

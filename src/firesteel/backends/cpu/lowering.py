@@ -14,7 +14,7 @@ from firesteel import dtypes, ops, symbolic
 from firesteel.backends import convolutions
 from firesteel.backends.cpu import attention, depthwise, operands, polyphase, product, winograd
 from firesteel.backends.cpu.targets import Target
-from firesteel.dtypes import INT32
+from firesteel.dtypes import INT8, INT16, INT32, DType
 from firesteel.graph import Primitive, Rule, Value, terms
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.terms import Term
@@ -76,7 +76,8 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
 def _conv(conv: Conv, x: Value, w: Value, target: Target, uses_winograd: bool) -> Value:
     is_stored = w.data is not None and w.node is None and w.size != 0
     is_float32 = dtypes.accumulator(w.dtype) == dtypes.FLOAT32
-    if uses_winograd and _suits_winograd(conv, w.shape) and is_float32 and is_stored:
+    uses_winograd = uses_winograd and is_stored and _suits_winograd(conv, w.shape)
+    if uses_winograd and is_float32:
         if (result := _with_fewer_products(conv, ops.widen(x), ops.widen(w), target)) is not None:
             return result
     over_filters = tuple(range(1, w.rank)), (w.shape[0], *[1] * len(conv.windows))
@@ -92,6 +93,15 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, uses_winograd: bool) -
     before = [window.before for window in conv.windows]
     after = [window.after for window in conv.windows]
     form = operands.choose(x, w, 1, target, any(amount != 0 for amount in (*before, *after)))
+    if uses_winograd and (whole := operands.for_winograd(x, w, target)) is not None:
+        _, transforms = winograd.choose(conv, x.shape, int(w.shape[0]), target, form.dot, whole.dot)
+        if (
+            transforms
+            and w.data is not None
+            and winograd.is_exact(transforms, whole.largest, w.data)
+        ):
+            arguments = (whole.left, whole.right, transforms, target, whole.dot, whole.fill or 0)
+            return whole.centred(winograd.lower(conv, *arguments), *over_filters)
     x, fill = form.left, form.fill or 0
     taps = math.prod(window.size for window in conv.windows)
     is_thin = symbolic.hint(x.shape[1]) < _FEW_CHANNELS and conv.groups == 1
@@ -108,13 +118,16 @@ def _suits_winograd(conv: Conv, weights: Shape) -> bool:
     return conv.groups == 1 or symbolic.hint(weights[1]) >= _WIDE_GROUP
 
 
-def winograd_gain(conv: Conv, x: Shape, w: Shape, target: Target) -> float:
-    """How many times faster than its direct form a float32 convolution is likely to run."""
+def gains_from_integers(conv: Conv, x: Shape, w: Shape, target: Target, weights: DType) -> bool:
+    """Whether a convolution is likely to be faster with such weights than by float32 Winograd."""
     if not _suits_winograd(conv, w) or not all(isinstance(n, int) for n in w):
-        return 1
-    cycles, _ = winograd.choose(conv, x, int(w[0]), target)
-    products = symbolic.hint(conv.products((x[0], w[0], *conv.places(x)), x)) / conv.groups
-    return products / (2 * target.lanes(dtypes.FLOAT32)) / max(cycles, 1)
+        return True
+    floats, transforms = winograd.choose(conv, x, int(w[0]), target)
+    dot = target.fastest(weights)
+    # Whole transforms stay within int16 only for bytes, and for windows up to 3.
+    has_room = weights == INT8 and all(window.size <= 3 for window in conv.windows)
+    whole = target.fastest(INT16) if has_room else None
+    return transforms is None or winograd.choose(conv, x, int(w[0]), target, dot, whole)[0] < floats
 
 
 def _with_fewer_products(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:

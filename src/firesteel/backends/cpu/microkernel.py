@@ -13,20 +13,18 @@ from typing import Any
 import numpy as np
 
 from firesteel import lang, ops, symbolic
-from firesteel.backends.cpu import arithmetic, dots
-from firesteel.backends.cpu.dots import Dot
+from firesteel.backends.cpu import arithmetic
+from firesteel.backends.cpu.dots import FMA, Dot
 from firesteel.backends.cpu.targets import Target
-from firesteel.dtypes import FLOAT32, INT32
+from firesteel.dtypes import INT32
 from firesteel.graph import Value
 from firesteel.lang import CACHE_LINE, Number, Pointer, Registers, kernel, unroll
 from firesteel.symbolic import Dim
 
-_UNROLL = 4
 # Two multiply-adds start in a cycle, and each takes four.
 _FULL_SUMS = 8
 # Each tile prefetches this share of the next panel: a pace that memory can keep up with.
 PREFETCH_SHARES = 4
-_FLOAT32 = dots.plain(FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Shape:
     rows: int
     vectors: int
     lanes: int
-    dot: Dot = _FLOAT32
+    dot: Dot = FMA
 
     @property
     def width(self) -> int:
@@ -64,7 +62,7 @@ class Shape:
         return sorted(set(some) - {0}) or [1]
 
 
-def choose(target: Target, columns: Dim, rows: Dim = 0, dot: Dot = _FLOAT32) -> Shape:
+def choose(target: Target, columns: Dim, rows: Dim = 0, dot: Dot = FMA) -> Shape:
     """The tile that takes the fewest cycles for a row of this many columns."""
 
     def cycles(shape: Shape) -> float:
@@ -177,11 +175,11 @@ def add_products(
 
     line, size = CACHE_LINE // panel.dtype.itemsize, shape.width * dot.group
     count = depth // dot.group
-    unrolled = count // _UNROLL * _UNROLL
-    for k in range(0, unrolled, _UNROLL):
-        for offset in unroll(0, 0 if ahead is None else size * _UNROLL // shares, line):
+    unrolled = count // dot.unroll * dot.unroll
+    for k in range(0, unrolled, dot.unroll):
+        for offset in unroll(0, 0 if ahead is None else size * dot.unroll // shares, line):
             ahead.prefetch(k * (size // shares) + offset, 2)  # type: ignore[union-attr]
-        for n in unroll(0, _UNROLL, dot.words):
+        for n in unroll(0, dot.unroll, dot.words):
             step(k + n)
     if unrolled != count:
         for k in range(unrolled, count, dot.words):

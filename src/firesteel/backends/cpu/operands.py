@@ -7,7 +7,7 @@ gives the same sums as that, for any input.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Operands:
     left: Value
     right: Value
     zero: Value | None = None
+    largest: float = math.inf  # No element of `left` has a larger magnitude.
 
     @property
     def fill(self) -> int | None:
@@ -85,15 +86,37 @@ def for_depthwise(x: Value, w: Value) -> Operands:
     wide = widened(x, w)
     if wide.dot.sums != INT32:
         return Operands(wide.dot, x, wide.right)
-    stored, zero = _as_bytes(wide.left, None)
-    if stored is None or Operands(wide.dot, stored, w, zero).fill is None:
-        stored, zero = _as_int16(wide.left), ops.constant(0, INT32)
-    if stored is None or wide.right.data is None:
+    if wide.right.data is None or (form := _in_place(wide)) is None:
         return wide
-    largest = max(map(abs, _bounds(stored)))
     terms = max(math.prod(wide.right.data.shape[1:]), 1)
-    small = assume_below(ops.cast(wide.right, FLOAT32), _EXACT_FLOATS // (max(largest, 1) * terms))
-    return wide if small is None else Operands(dots.plain(FLOAT32), stored, small, zero)
+    small = assume_below(ops.cast(wide.right, FLOAT32), _EXACT_FLOATS // (form.largest * terms))
+    return wide if small is None else replace(form, dot=dots.FMA, right=small)
+
+
+def for_winograd(x: Value, w: Value, target: Target) -> Operands | None:
+    """For integer transforms: a narrow input, and int16 weights that never change."""
+    wide = widened(x, w)
+    if wide.dot.sums != INT32 or w.recipe is not None or not _fits(wide.right, INT16):
+        return None
+    form, dot = _in_place(wide), target.fastest(INT16)
+    return None if form is None else replace(form, dot=dot, right=_narrowed(wide.right, INT16))
+
+
+def _in_place(wide: Operands) -> Operands | None:
+    """With the left one as it is stored, if that has a known zero point, and else as int16."""
+    stored, zero = _as_bytes(wide.left, None)
+    if stored is not None and uniform(zero) is not None:
+        return replace(wide, left=stored, zero=zero, largest=_largest(stored))
+    stored = _as_int16(wide.left)
+    return (
+        None
+        if stored is None
+        else replace(wide, left=stored, largest=min(_largest(wide.left), 2**15))
+    )
+
+
+def _largest(x: Value) -> float:
+    return max(1, *map(abs, _bounds(x)))
 
 
 def _bounds(x: Value) -> tuple[float, float]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from firesteel.backends.cpu import dots
 from firesteel.backends.cpu.assembler import Machine
+from firesteel.backends.cpu.dots import Dot
+from firesteel.dtypes import INT16
 from firesteel.errors import TargetError
 from firesteel.format import processor
 from firesteel.format.manifest import Processor
@@ -22,7 +24,7 @@ class Tile:
     vectors: int
 
 
-Dots: TypeAlias = tuple[tuple[dots.Dot, tuple[Tile, ...]], ...]
+Dots: TypeAlias = tuple[tuple[Dot, tuple[Tile, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Target:
         features = ",".join(f"+{feature}" for feature in self.features)
         return f"{self.architecture}-unknown-linux-gnu", cpu, features
 
+    def fastest(self, weights: np.dtype) -> Dot:
+        """The best way to multiply by int8 or int16 weights, if their values allow it."""
+        return next(dot for dot, _ in self.dots if dot.right in (weights, INT16))
+
     def plus(self, extension: str, features: tuple[str, ...], dots: Dots) -> Target:
         name = f"{self.name}+{extension}"
         return replace(self, name=name, features=(*self.features, *features), dots=dots)
@@ -62,18 +68,17 @@ _WIDE = (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1))
 _NARROW = (Tile(6, 2), Tile(3, 3), Tile(8, 1))
 _NEON = (Tile(6, 4), Tile(8, 3), Tile(12, 1))
 # Where products are not added by the instruction that makes them, they take registers too.
-_WIDE_UNFUSED = (Tile(5, 4), Tile(10, 2), Tile(12, 1))
 _UNFUSED = (Tile(5, 2), Tile(8, 1))
 
 _WIDE_MULTIPLIES = (
     (dots.PMADDUBSW_TWICE, (Tile(4, 4), Tile(8, 2), Tile(12, 1))),
-    (dots.PMADDUBSW, _WIDE_UNFUSED),
-    (dots.PMADDWD, _WIDE_UNFUSED),
+    (dots.PMADDUBSW, (Tile(5, 4), Tile(10, 2), Tile(12, 1))),
+    (dots.PMADDWD, _WIDE),
 )
 _MULTIPLIES = (
     (dots.PMADDUBSW_TWICE, (Tile(4, 2), Tile(8, 1))),
     (dots.PMADDUBSW, _UNFUSED),
-    (dots.PMADDWD, _UNFUSED),
+    (dots.PMADDWD, (Tile(6, 2), Tile(8, 1))),
 )
 _WIDE_VNNI = ((dots.VPDPBUSD, _WIDE), (dots.VPDPWSSD, _WIDE))
 _VNNI = ((dots.VPDPBUSD, _NARROW), (dots.VPDPWSSD, _NARROW))

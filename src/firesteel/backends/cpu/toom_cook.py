@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ _POINTS = {
     6: (0.0, 0.625, -0.625, 1.5, -1.5),
     8: (0.0, 0.5, -0.5, 1.0, -1.0, 2.0, -2.0),
 }
+_WHOLE_POINTS = {1: (), 4: (0.0, 1.0, -1.0), 6: (0.0, 1.0, -1.0, 2.0, -2.0)}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Transform:
 
     outputs: int
     taps: int
+    is_whole: bool = (
+        False  # Its matrices hold integers, and the outputs are `gain` times too large.
+    )
 
     @property
     def inputs(self) -> int:
@@ -39,38 +44,51 @@ class Transform:
         seen = {min(n, self.outputs - 1) for n in range(self.taps - 1, self.inputs, self.taps)}
         return sorted(seen | {min(min(seen) + 1, self.inputs - 1)} if len(seen) == 1 else seen)
 
+    @property
+    def gain(self) -> int:
+        return math.lcm(*map(int, self._divisors)) if self.is_whole else 1
+
     @functools.cached_property
     def for_inputs(self) -> np.ndarray:
-        points = _POINTS[self.inputs]
+        points = self._points
         roots = [[other for other in points if other != point] for point in points] + [points]
         rows = [np.atleast_1d(np.poly(some))[::-1] for some in roots]
         return np.array([np.pad(row, (0, self.inputs - len(row))) for row in rows])
 
     @property
     def for_filters(self) -> np.ndarray:
-        points = _POINTS[self.inputs]
-        scales = [
-            np.prod([point - other for other in points if other != point]) for point in points
-        ]
-        return self._powers(self.taps) / np.array([*scales, 1.0])[:, None]
+        divisors = [*(self._divisors / self.gain), 1.0]
+        matrix = self._powers(self.taps) / np.array(divisors)[:, None]
+        return np.rint(matrix) if self.is_whole else matrix
 
     @functools.cached_property
     def for_outputs(self) -> np.ndarray:
-        return self._powers(self.outputs).T
+        # The point at infinity takes its gain here, which keeps the transformed filters small.
+        return self._powers(self.outputs).T * [*[1] * len(self._points), self.gain]
+
+    @property
+    def _points(self) -> tuple[float, ...]:
+        return (_WHOLE_POINTS if self.is_whole else _POINTS)[self.inputs]
+
+    @property
+    def _divisors(self) -> np.ndarray:
+        points = self._points
+        return np.array([np.prod([a - b for b in points if b != a]) for a in points])
 
     def _powers(self, count: int) -> np.ndarray:
         """Evaluate a polynomial at each point, and at infinity."""
-        finite = np.vander(_POINTS[self.inputs], count, increasing=True)
+        finite = np.vander(self._points, count, increasing=True)
         return np.vstack([finite, np.eye(count)[-1]])
 
 
-def choices(taps: int, most_inputs: int) -> list[Transform]:
+def choices(taps: int, most_inputs: int, is_whole: bool) -> list[Transform]:
     sizes = [n for n in _POINTS if taps < n <= most_inputs] if taps > 1 else [1]
-    return [Transform(n - taps + 1, taps) for n in sizes]
+    return [Transform(n - taps + 1, taps, is_whole) for n in sizes]
 
 
 def _combine(weights: Sequence[float], values: Sequence[Number]) -> Number:
-    pairs = [(float(w), x) for w, x in zip(weights, values, strict=True) if w]
+    kind = float if values[0].dtype.kind == "f" else int
+    pairs = [(kind(w), x) for w, x in zip(weights, values, strict=True) if w]
     (weight, total), *rest = sorted(pairs, key=lambda pair: pair[0] != 1)
     total = total if weight == 1 else total * weight
     for weight, x in rest:

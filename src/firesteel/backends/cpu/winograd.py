@@ -13,10 +13,11 @@ import numpy as np
 
 from firesteel import ops, symbolic
 from firesteel.backends.cpu import microkernel, toom_cook
+from firesteel.backends.cpu.dots import FMA, Dot
 from firesteel.backends.cpu.product import PackedConv, lower_matmul, pack_filters
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.toom_cook import Transform
-from firesteel.dtypes import FLOAT32
+from firesteel.dtypes import FLOAT32, INT32
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Conv
@@ -32,7 +33,8 @@ _TRANSFORM_CYCLES = 4
 
 @dataclass(frozen=True)
 class WinogradConv(Primitive):
-    """`PackedConv` with a third input: the transformed filters, by group, panel and point."""
+    """`PackedConv` whose second input is the transformed filters, by group, panel and point.
+    With floats, the plain ones are a third."""
 
     direct: PackedConv
     transforms: tuple[Transform, ...]
@@ -43,16 +45,26 @@ class WinogradConv(Primitive):
         return self.direct.infer(*inputs)
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        return self.direct.evaluate(sizes, *inputs)
+        x, transformed, *plain = inputs
+        if not plain:
+            by_point = transformed.reshape(*transformed.shape[:3], -1)
+            by_tap = np.rint(np.linalg.pinv(self.for_filters) @ by_point)
+            tile = self.direct.tile
+            plain = [by_tap.reshape(*by_tap.shape[:2], -1, tile.width * tile.dot.group)]
+        return self.direct.evaluate(sizes, x, *plain)
 
     def products(self, result: Shape, *inputs: Shape) -> Dim:
         return self.direct.products(result, *inputs)
 
     def rarely_reads(self, operand: int) -> bool:
-        return operand == 1
+        return operand == 2
 
     def inner_axis(self, operand: int | None) -> int | None:
         return self.direct.inner_axis(operand)
+
+    @property
+    def for_filters(self) -> np.ndarray:
+        return functools.reduce(np.kron, (transform.for_filters for transform in self.transforms))
 
     @property
     def points(self) -> int:
@@ -60,22 +72,26 @@ class WinogradConv(Primitive):
 
 
 def choose(
-    conv: Conv, shape: Shape, filters: int, target: Target
+    conv: Conv, shape: Shape, filters: int, target: Target, plain: Dot = FMA, dot: Dot | None = FMA
 ) -> tuple[float, Transforms | None]:
-    """The fewest cycles that each group of a float32 convolution can take, for an input like this,
-    and the transforms for that, or None if the direct one is the cheapest."""
-    tile, channels = (
-        microkernel.choose(target, filters // conv.groups),
-        int(shape[1]) // conv.groups,
+    """The fewest cycles that each group of a convolution can take, for an input like this, and the
+    transforms for that, or None if the direct one is the cheapest. The direct one multiplies with
+    `plain`, and the others with `dot`, if there is one."""
+    applies = (
+        dot is not None and len(conv.windows) <= 2 and all(w.stride == 1 for w in conv.windows)
     )
+    other = dot or plain
+    tile = microkernel.choose(target, filters // conv.groups, dot=other)
+    channels, is_whole = int(shape[1]) // conv.groups, other.sums != FLOAT32
     filters = -(-filters // conv.groups // tile.width) * tile.width
     direct = tuple(Transform(1, window.size) for window in conv.windows)
 
     def cycles(transforms: Transforms) -> float:
         patches = symbolic.hint(symbolic.product(patch_counts(conv, shape, transforms)))
         points = math.prod(transform.inputs for transform in transforms)
-        products = patches * channels * filters / (2 * tile.lanes)
-        traffic = channels * filters * 4 / target.memory_bytes
+        own = plain if transforms is direct else other
+        products = patches * channels * filters / (2 * tile.lanes * own.speed)
+        traffic = channels * filters * own.right.itemsize / target.memory_bytes
         vectors = channels / math.gcd(channels, tile.lanes) + filters / tile.lanes
         changing = 0 if transforms is direct else patches * vectors * _TRANSFORM_CYCLES
         return points * (math.hypot(products, traffic) + changing)
@@ -83,29 +99,47 @@ def choose(
     # Errors multiply from axis to axis and grow with the channels, and the longest has the most.
     sizes = [window.size for window in conv.windows if window.size > 1]
     longest = 8 if len(sizes) == 1 and sizes[0] > 3 and channels <= _FEW_CHANNELS else 6
-    options = itertools.product(*(toom_cook.choices(w.size, longest) for w in conv.windows))
-    applies = len(conv.windows) <= 2 and all(window.stride == 1 for window in conv.windows)
+    longest = 6 if is_whole else longest
+    options = itertools.product(
+        *(toom_cook.choices(w.size, longest, is_whole) for w in conv.windows)
+    )
     best = min([direct, *(options if applies and channels % 4 == 0 else ())], key=cycles)
     return cycles(best), None if best is direct else best
 
 
-def lower(conv: Conv, x: Value, w: Value, transforms: Transforms, target: Target) -> Value:
-    """The weights are below `LARGEST_WEIGHT`. One of -0.0 stands for a tap that is not there."""
-    tile, channels = microkernel.choose(target, w.shape[0] // conv.groups), w.shape[1]
-    primitive = WinogradConv(PackedConv(conv, w.shape[0], tile), transforms)
-    packed = pack_filters(w, conv.groups, tile)
-    matrix = functools.reduce(np.kron, (transform.for_filters for transform in transforms))
-    by_tap = ops.reshape(packed, (-1, matrix.shape[1], channels * tile.width))
+def is_exact(transforms: Transforms, largest: float, w: np.ndarray) -> bool:
+    """Whether whole transforms of these weights, and of inputs up to `largest`, fit in int16, and
+    the sums keep all their bits when the transforms' gain shifts them left."""
+    inputs, filters = (
+        math.prod(abs(getattr(t, matrix)).sum(1).max() for t in transforms)
+        for matrix in ("for_inputs", "for_filters")
+    )
+    gain, sizes = math.prod(t.gain for t in transforms), abs(w.astype(INT32)).reshape(len(w), -1)
+    fits = max(inputs * largest, filters * sizes.max()) < 2**15
+    return fits and largest * sizes.sum(1).max() * (gain & -gain) < 2**31
+
+
+def lower(
+    conv: Conv,
+    x: Value,
+    w: Value,
+    transforms: Transforms,
+    target: Target,
+    dot: Dot = FMA,
+    fill: int = 0,
+) -> Value:
+    """Float weights are below `LARGEST_WEIGHT`. One of -0.0 stands for a tap that is not there."""
+    tile, channels = microkernel.choose(target, w.shape[0] // conv.groups, dot=dot), w.shape[1]
+    primitive = WinogradConv(PackedConv(conv, w.shape[0], tile, fill), transforms)
+    packed, matrix = pack_filters(w, conv.groups, tile), primitive.for_filters
+    by_tap = ops.reshape(ops.cast(packed, FLOAT32), (-1, matrix.shape[1], channels * tile.width))
     left = ops.broadcast_to(ops.constant(matrix, FLOAT32), (by_tap.shape[0], *matrix.shape))
     transformed = left @ by_tap
     if transformed.data is None:  # It is too large to fold.
-        transformed = lower_matmul(left, by_tap, target, tile.dot)
-    return emit(
-        primitive,
-        x,
-        packed,
-        ops.reshape(transformed, (conv.groups, -1, primitive.points, channels, tile.width)),
-    )
+        transformed = lower_matmul(left, by_tap, target, FMA)
+    transformed = ops.cast(ops.cast(transformed, dot.sums), dot.right)
+    shape = (conv.groups, -1, primitive.points, channels, tile.width)
+    return emit(primitive, x, ops.reshape(transformed, shape), *([packed] if dot == FMA else []))
 
 
 def patch_counts(conv: Conv, shape: Sequence[Dim], transforms: Sequence[Transform]) -> list[Dim]:

@@ -6,6 +6,7 @@ products back, all within the cache.
 
 The transforms spread the rounding error of a patch's largest input over all its outputs. So a
 patch that holds an infinity, a NaN or one huge value is noticed, and computed directly instead.
+Integers need none of that, as their transforms are exact.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from firesteel.backends.cpu.product import RESIDENT_BYTES
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.toom_cook import Transform
 from firesteel.backends.cpu.winograd import WinogradConv, patch_counts
-from firesteel.dtypes import FLOAT32, INT32, INT64
+from firesteel.dtypes import FLOAT32, INT16, INT32, INT64
 from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
@@ -43,7 +44,8 @@ _ONE_BITS = 127 << 23
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
-    generator = _Generator(spec, target)
+    is_whole = spec.operands[0].dtype != FLOAT32
+    generator = (_WholeGenerator if is_whole else _Generator)(spec, target)
     generator.tasks()
     work = generator.patches * generator.points * generator.x.shape[1] * generator.filters
     return work // generator.tile.lanes
@@ -71,7 +73,7 @@ class _Generator:
     def __init__(self, spec: Kernel, target: Target) -> None:
         primitive = spec.primitive
         assert isinstance(primitive, WinogradConv)
-        self.x, self.direct, self.filters_in = (x for x in spec.operands if isinstance(x, Strided))
+        self.x, self.filters_in, *self.direct = (x for x in spec.operands if isinstance(x, Strided))
         self.scope, self.transforms, self.points = (
             Scope(target),
             primitive.transforms,
@@ -96,20 +98,23 @@ class _Generator:
         position = (sample, self.group * self.filters + column, *places)
         self.epilogue = Epilogue(spec, position, column, self.tile.lanes)
 
-        is_resident = 4 * self.points * self.channels * self.filters <= RESIDENT_BYTES
+        dot, self.fill = self.tile.dot, primitive.direct.fill
+        size = dot.right.itemsize * self.points * self.channels * self.filters
+        is_resident = size <= RESIDENT_BYTES
         self.block_tiles = max(
             (_FEW_PATCHES if is_resident else _BLOCK_PATCHES) // self.tile.rows, 1
         )
         rows = self.block_tiles * self.tile.rows + 1  # A partial tile may store one row too many.
         # The extra line keeps the points of one patch from falling in the same cache set.
-        self.input_stride = rows * self.channels + lang.CACHE_LINE // 4
+        self.input_stride = rows * self.channels + lang.CACHE_LINE // dot.left.itemsize
         self.product_stride = rows * self.tile.width + lang.CACHE_LINE // 4
-        self.inputs = lang.scratch(FLOAT32, self.points * self.input_stride)
-        self.products = lang.scratch(FLOAT32, self.points * self.product_stride)
-        self.is_unsafe, self.zeros = lang.scratch(INT64, rows), lang.scratch(FLOAT32, self.channels)
+        self.inputs = lang.scratch(dot.left, self.points * self.input_stride)
+        self.products = lang.scratch(dot.sums, self.points * self.product_stride)
+        self.is_unsafe = lang.scratch(INT64, rows)
+        self.zeros = lang.scratch(self.x.dtype, self.channels)
         self.pixels = lang.local(INT64, self.points)
         self.outputs = lang.local(
-            FLOAT32, math.prod(t.outputs for t in self.transforms) * self.tile.width
+            dot.sums, math.prod(t.outputs for t in self.transforms) * self.tile.width
         )
 
     @kernel
@@ -129,7 +134,7 @@ class _Generator:
             if holds[0] != which:
                 holds[0] = which
                 for channel in range(self.channels):
-                    self.zeros[channel] = 0.0
+                    self.zeros[channel] = self.fill
                 for n in range(count):
                     self._transform_inputs(here.at({self.patch: first + n}), n)
             self._multiply(here.pointer(self.filters_in, (self.group, panel, 0, 0, 0)), count)
@@ -213,7 +218,7 @@ class _Generator:
                         sums,
                         rows,
                         weights,
-                        tile.width,
+                        tile.width * tile.dot.group,
                         self.channels,
                         ahead,
                         _PREFETCH_SHARES,
@@ -224,19 +229,27 @@ class _Generator:
                 top += height
 
     @kernel
-    def _finish(self, scope: Scope, row: Any, panel: Dim) -> None:
-        width, lanes = self.tile.width, self.tile.lanes
+    def _outputs(self, scope: Scope, row: Any, panel: Dim) -> None:
         if self.is_unsafe[row]:
-            self._directly(scope, scope.pointer(self.direct, (self.group, panel, 0, 0)))
+            self._directly(scope, scope.pointer(self.direct[0], (self.group, panel, 0, 0)))
         else:
-            for column in range(0, width, lanes):
-                products = self.products + (row * width + column)
-                _separably(
-                    toom_cook.backward,
-                    self.transforms,
-                    lambda n: products.load(n * self.product_stride, lanes),
-                    lambda n, x: self.outputs.store(n * width + column, x),
-                )
+            self._transform_products(row, lambda x: x)
+
+    @kernel
+    def _transform_products(self, row: Any, scaled: Callable[[Number], Number]) -> None:
+        width, lanes = self.tile.width, self.tile.lanes
+        for column in range(0, width, lanes):
+            products = self.products + (row * width + column)
+            _separably(
+                toom_cook.backward,
+                self.transforms,
+                lambda n: products.load(n * self.product_stride, lanes),
+                lambda n, x: self.outputs.store(n * width + column, scaled(x)),
+            )
+
+    def _finish(self, scope: Scope, row: Any, panel: Dim) -> None:
+        width = self.tile.width
+        self._outputs(scope, row, panel)
         sample = scope.at({self.position[0]: scope.size(self.patch_sample)})
         self._store(
             sample,
@@ -289,3 +302,29 @@ class _Generator:
                         is_absent = lang.bitcast(weights, INT32) == -(2**31)
                         total = lang.fma(lang.select(is_absent, 0.0, row[c]), weights, total)
                 self.outputs.store(n * tile.width + column, total)
+
+
+class _WholeGenerator(_Generator):
+    """Transformed inputs and filters are int16. Sums may wrap, since only the outputs must fit."""
+
+    @kernel
+    def _transform_inputs(self, scope: Scope, row: Any) -> None:
+        self._locate_pixels(scope)
+        lanes = math.gcd(2 * self.tile.lanes, self.channels)
+        for channel in range(0, self.channels, lanes):
+            result = self.inputs + (row * self.channels + channel)
+            _separably(
+                toom_cook.forward,
+                self.transforms,
+                lambda n: lang.cast(
+                    lang.pointer(self.pixels[n], self.x.dtype).load(channel, lanes), INT16
+                ),
+                lambda n, x: result.store(n * self.input_stride, x),
+            )
+
+    def _outputs(self, scope: Scope, row: Any, panel: Dim) -> None:
+        # The gain's odd part has an inverse modulo 2**32, and its even part is a shift.
+        gain = math.prod(transform.gain for transform in self.transforms)
+        shift = (gain & -gain).bit_length() - 1
+        inverse = pow(gain >> shift, -1, 2**32)
+        self._transform_products(row, lambda x: x * inverse >> shift)
