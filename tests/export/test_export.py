@@ -129,3 +129,16 @@ def test_what_cannot_be_exported(tmp_path):
         with pytest.raises(error):
             fs.export.to_c(engine, tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+@needs("cc")
+@pytest.mark.parametrize("filename", ["CMakeLists.txt", "model.h"])
+def test_it_replaces_its_own_files_and_nobody_elses(tmp_path, filename):
+    (tmp_path / filename).write_text("mine")
+    with pytest.raises(fs.FileError, match=f"{filename}' is not from an export"):
+        fs.export.to_c(lookup(), tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    (tmp_path / filename).unlink()
+    fs.export.to_c(lookup(), tmp_path)
+    fs.export.to_c(lookup(), tmp_path, shared=False)
+    assert "model.o" in (tmp_path / "CMakeLists.txt").read_text()

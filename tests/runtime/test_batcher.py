@@ -1,4 +1,5 @@
 import functools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,8 +14,8 @@ from tests.onnx_models import assert_close, parse
 def watched(engine):
     """The engine placed anew, and the shape of the first input in each of its runs."""
     engine, shapes = fs.load(engine), []
-    run = engine.run
-    engine.run = lambda inputs: shapes.append(inputs[0].shape) or run(inputs)
+    run = engine._run
+    engine._run = lambda inputs, *rest: shapes.append(inputs[0].shape) or run(inputs, *rest)
     return engine, shapes
 
 
@@ -89,6 +90,16 @@ def test_a_bad_request_fails_alone_and_a_cancelled_one_is_left_out():
     assert shapes[0] == (4, 1)
 
 
+def test_a_run_stops_once_all_its_requests_are_cancelled():
+    engine, shapes = watched(engines.counter())
+    batcher = fs.Batcher(engine, max_batch=2, timeout=PATIENCE, independent=True)
+    endless = [batcher.submit({"trips": 2**39, "x": [0]}) for _ in range(2)]
+    while not shapes:
+        time.sleep(0.001)
+    assert all(future.cancel() for future in endless)
+    assert batcher.submit({"trips": 2, "x": [0, 1]}).result(PATIENCE)["y"].tolist() == [2, 3]
+
+
 def test_only_requests_that_agree_off_the_batch_axis_share_a_run():
     text = "g (float[m, n] x, float[m, 1] k) => (y, s) { y = Mul(x, k)  s = Neg(k) }"
     engine, shapes = watched(built(text))
@@ -113,6 +124,30 @@ def test_a_model_that_mixes_rows_gets_each_request_whole_and_alone():
     with pytest.raises(fs.ShapeError, match="may mix its rows"):
         fs.Batcher(built(CENTRE, x=(4, 2))).run(np.ones((3, 2)))
     assert fs.Batcher(built(CENTRE, x=(1, 2))).run(requests[2])["y"].tolist() == [[0, 0]] * 5
+
+
+def test_a_request_that_the_engine_takes_as_it_is_gets_that_answer():
+    ones = np.ones((3, 5), np.float32)
+    for text, inputs in [
+        ("g (float[1, 5] x) => (y) { y = NonZero(x) }", [ones[:1]]),
+        ("g (float[1, 5] x) => (y) { y = Squeeze(x) }", [ones[:1]]),
+        ("g (float[m, 5] x, float[n, 5] z) => (y) { y = Add(x, z) }", [ones, ones[:1]]),
+        (
+            "g (float[m, 5] x, float[n, 5] z) => (y) { y = Concat<axis = 0>(x, z) }",
+            [ones, ones[1:]],
+        ),
+    ]:
+        assert_close(fs.Batcher(built(text)).run(inputs)["y"], built(text).run(inputs)["y"])
+    with pytest.raises(fs.ShapeError, match="must be equal"):
+        tied = built("g (float[n, 5] x, float[n, 5] z) => (y) { y = Add(x, z) }")
+        fs.Batcher(tied).run([ones, ones[1:]])
+
+
+def test_an_output_with_no_rows_is_never_just_that_of_the_first_run():
+    batcher = fs.Batcher(built("g (float[1, 2] x) => (y) { y = ReduceSum<keepdims = 0>(x) }"))
+    with pytest.raises(fs.ShapeError, match="differs between the 2 runs"):
+        batcher.run([[[1, 2], [3, 4]]])
+    assert np.isnan(batcher.run([[[1, np.nan], [np.nan, 4]]])["y"])
 
 
 def test_an_output_that_turns_out_not_to_have_the_rows():

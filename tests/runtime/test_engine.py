@@ -263,3 +263,12 @@ def test_an_engine_for_another_cpu_saves_but_does_not_run(tmp_path):
     for use in (lambda: engine.run([[1]]), lambda: fs.load(tmp_path / "a")):
         with pytest.raises(fs.TargetError, match="lacks vax"):
             use()
+
+
+def test_an_empty_output_whose_other_sizes_overflow():
+    engine = fs.build(parse("g (int64[3] shape) => (y) { y = ConstantOfShape(shape) }"))
+    with pytest.raises(fs.OutOfMemoryError, match="output 'y'"):
+        engine.run([[2**39, 2**39, 0]])
+    assert engine.run([[2, 0, 3]])["y"].shape == (2, 0, 3)
+    with pytest.raises(fs.OptionError):
+        fs.Buffer((2**62, 2**62, 0), "float32")

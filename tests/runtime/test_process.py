@@ -107,6 +107,7 @@ def test_ctrl_c_ends_a_program_that_has_endless_work_queued(tmp_path):
         sys.excepthook = lambda *_: None
         counter, stream = fs.load("counter"), fs.Stream()
         futures = [counter.submit({"trips": 2**39, "x": [0]}, stream=stream) for _ in range(3)]
+        fs.Batcher(counter).submit({"trips": 2**39, "x": [0]})
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
         futures[-1].result()
     """
@@ -135,6 +136,28 @@ def test_a_signal_at_any_moment_around_a_python_operator_is_never_lost(tmp_path)
                 pass
     """
     assert python(tmp_path, script, calling=calling()) == ""
+
+
+@pytest.mark.parametrize("limit", [None, 10**9])
+def test_a_signal_at_any_moment_of_a_submit_leaves_its_stream_working(tmp_path, limit):
+    script = f"""
+        def ring(*_):
+            rings.append(1)
+            raise KeyboardInterrupt
+
+        engine, stream, rings = fs.load("mlp", memory_limit={limit}), fs.Stream(), []
+        engine.submit(x[:1], stream=stream).result()
+        signal.signal(signal.SIGALRM, ring)
+        sys.unraisablehook = lambda _: None  # Python drops a signal that lands in a finalizer.
+        for n in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-6 * (n % 300 + 1))
+                while len(rings) == n:
+                    engine.submit(x[:1], stream=stream).result()
+            except KeyboardInterrupt:
+                stream.synchronize(30)
+    """
+    assert python(tmp_path, script, mlp=mlp()) == ""
 
 
 def test_an_idle_engine_sleeps(tmp_path):

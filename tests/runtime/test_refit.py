@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import firesteel as fs
+from firesteel import dtypes, graph
 from tests import engines
 from tests.engines import WEIGHTS, WIDTH, mlp, rows, same
 from tests.onnx_models import assert_close, parse, random
@@ -111,3 +112,47 @@ def test_no_target_keeps_the_old_weights():
     engine.refit({"w": [[0, 1], [1, 0]]})
     assert engine.image.manifest.programs == (engine.program,)
     assert fs.load(engine.image.data).run([[[1, 2]]])["y"].tolist() == [[2, 1]]
+
+
+def test_two_weights_with_one_name_are_never_taken_for_one():
+    def network(second):
+        x = graph.Value(dtypes.FLOAT32, (2,), name="x")
+        with graph.building(graph.Graph([x])) as body:
+            w, v = (fs.ops.constant(np.float32(data), name="w") for data in ([1, 2], second))
+            body.outputs = [x * w + v]
+        return fs.Network(body, ["y"])
+
+    with pytest.raises(fs.ModelError, match="two different weights are named 'w'"):
+        fs.build(network([3, 4]), refittable=True).refit({})
+    engine = fs.build(network([1, 2]), refittable=True)
+    engine.refit({"w": [3, 4]})
+    assert engine.run([[1, 1]])["y"].tolist() == [6, 8]
+
+
+def test_sibling_bodies_may_each_have_a_weight_of_one_name():
+    text = """g (float[2] x, bool c) => (y) { y = If(c) <
+        then_branch = t () => (p) <float[2] w = {1, 2}> { p = Add(x, w) },
+        else_branch = e () => (q) <float[2] w = {%s}> { q = Add(x, w) }>
+    }"""
+    engine = fs.build(model := parse(text % "3, 4"), refittable=True)
+    assert model == parse(text % "3, 4") and sorted(engine.weights) == ["w", "w#2"]
+    engine.refit(parse(text % "5, 6"))
+    assert [engine.run([[0, 0], c])["y"].tolist() for c in (True, False)] == [[1, 2], [5, 6]]
+
+
+def test_functions_and_pinned_inputs_are_compiled_in():
+    def model(w=(1, 2), alpha=0.5):
+        text = f"""g (float[2] x, float[2] k) => (y) {{
+            a = local.f(x)  b = Mul(a, w)  y = Add(b, k)
+        }}
+        <domain: "local", opset_import: ["": 21]> f <alpha: float = {alpha}> (i) => (o) {{
+            w = Constant<value = float[2] {{7, 8}}>()
+            s = Add(i, w)  o = LeakyRelu<alpha: float = @alpha>(s)
+        }}"""
+        return parse(text, w=np.float32(w), k=np.zeros(2, np.float32))
+
+    engine = fs.build(model(), constants={"k": [100, 200]}, refittable=True)
+    engine.refit(model(w=(2, 3)))
+    assert engine.run([[0, 0]])["y"].tolist() == [114, 224]
+    with pytest.raises(fs.ModelError, match="more than its weights"):
+        engine.refit(model(alpha=0.25))

@@ -90,14 +90,15 @@ def test_misuse_is_refused():
             misuse()
 
     def wait_for_itself(_):
-        with pytest.raises(fs.OptionError) as refusal:
-            stream.synchronize()
-        refusals.append(refusal)
+        for wait in (stream.synchronize, mlp().submit(rows(1), stream=stream).result):
+            with pytest.raises(fs.OptionError) as refusal:
+                wait()
+            refusals.append(refusal)
 
     gate.engine.submit([[0]], stream=stream).add_done_callback(wait_for_itself)
     gate.opened.set()
     stream.synchronize(PATIENCE)
-    assert len(refusals) == 1
+    assert len(refusals) == 2
 
 
 @pytest.mark.parametrize("limit", [None, 10**6])
@@ -186,3 +187,12 @@ def test_at_the_memory_limit_submitting_waits():
     too_large = gate.engine.submit(np.ones(3000, np.float32))
     assert isinstance(too_large.exception(0), fs.OutOfMemoryError)
     assert gate.engine.run(np.ones(1900, np.float32))["y"].size == 1900  # All was given back.
+
+
+def test_the_memory_limit_reads_no_input_before_its_turn():
+    gate, stream, x = Gate(), fs.Stream(), np.full((1, 160), 1e300)  # Too large for float32.
+    gate.engine.submit([[0]], stream=stream)
+    fs.Buffer.from_array(np.float64(rows(1))).copy_to(x, stream)
+    future = fs.load(mlp(), memory_limit=10**6).submit(x, stream=stream)
+    gate.opened.set()
+    same(future.result(PATIENCE)["y"], mlp().run(rows(1))["y"])

@@ -20,6 +20,7 @@ from firesteel.runtime import Engine
 _NATIVE = Path(__file__).with_name("native")
 _FOR_USERS = ("firesteel.h", "firesteel.hpp", "example.cpp", "CMakeLists.txt")
 _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-I.")
+_MARK = "Written by `firesteel export`, which only replaces files that start with this line."
 # Code reaches its data through 32-bit offsets, and the weights lie between the two.
 _MAX_WEIGHT_BYTES = 2_000_000_000
 
@@ -44,10 +45,10 @@ def to_c(
     architecture = _architecture(image, architecture)
     command = _compiler(compiler, architecture)
     binary = f"lib{name}.so" if shared else f"{name}.o"
-    texts = {file: (_NATIVE / file).read_text() for file in _FOR_USERS}
-    texts = {k: x.replace("@NAME@", name).replace("@BINARY@", binary) for k, x in texts.items()}
-    texts |= {"firesteel_status.h": tables.status_header(), f"{name}.h": tables.model_header(name)}
+    texts = _texts(name, binary)
     try:
+        for filename in texts:
+            _check_replaceable(Path(folder, filename))
         with tempfile.TemporaryDirectory(prefix="firesteel-") as scratch:
             work = Path(scratch)
             inputs = _prepare(work, image, tables.Tables(name, architecture), command)
@@ -65,8 +66,27 @@ def to_c(
         raise FileError(f"cannot export to {os.fspath(folder)!r}: {error.strerror}") from error
     for filename, text in texts.items():
         with container.replacing(Path(folder, filename)) as file:
-            file.write(text.encode())
+            file.write((_first_line(filename) + text).encode())
     return [Path(folder, filename) for filename in (binary, *texts)]
+
+
+def _texts(name: str, binary: str) -> dict[str, str]:
+    texts = {file: (_NATIVE / file).read_text() for file in _FOR_USERS}
+    texts = {k: x.replace("@NAME@", name).replace("@BINARY@", binary) for k, x in texts.items()}
+    return texts | {
+        "firesteel_status.h": tables.status_header(),
+        f"{name}.h": tables.model_header(name),
+    }
+
+
+def _first_line(filename: str) -> str:
+    return f"# {_MARK}\n" if filename == "CMakeLists.txt" else f"/* {_MARK} */\n"
+
+
+def _check_replaceable(path: Path) -> None:
+    """A project's own CMakeLists.txt or model.h must not be lost to an export into its folder."""
+    if path.exists() and not path.read_bytes().startswith(_first_line(path.name).encode()):
+        raise FileError(f"{str(path)!r} is not from an export. Move it, or choose another folder")
 
 
 def _architecture(image: Image, wanted: str | None) -> str:

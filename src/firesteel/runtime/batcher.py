@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
+import concurrent.futures
 import math
 import os
 import threading
@@ -10,26 +12,23 @@ import time
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from typing import Any, SupportsFloat
 
 from firesteel.errors import Error, OptionError
 from firesteel.runtime import cores, streams, tracing
 from firesteel.runtime.engine import Engine, Outputs, positive
-from firesteel.runtime.rows import Axes, Layout
+from firesteel.runtime.rows import Axes, Layout, Rows
 from firesteel.runtime.streams import Future
 
 _DEFAULT_BATCH = 32
 # An idle thread ends, so a batcher needs no closing, and delays an exit only this long.
 _LINGER_SECONDS = 0.05
+_THREAD_NAME = "firesteel batcher"
 
 
 @dataclass(eq=False)
 class _Request:
-    arrays: list[np.ndarray]
-    rows: int
-    key: Hashable  # Requests with equal keys can share a run.
+    rows: Rows
     future: Future[Outputs]
     arrival: float = field(default_factory=time.monotonic)
     taken: int = 0  # How many of its rows have gone to a run.
@@ -75,11 +74,11 @@ class Batcher:
             raise OptionError("a batcher takes an engine, or a list of them")
         if len({(engine.inputs, engine.outputs) for engine in self.engines}) > 1:
             raise OptionError("a batcher's engines must all have the same inputs and outputs")
-        if not (isinstance(timeout, int | float) and 0 <= timeout < threading.TIMEOUT_MAX):
+        if not (isinstance(timeout, SupportsFloat) and 0 <= float(timeout) < threading.TIMEOUT_MAX):
             raise OptionError(f"timeout must be a finite number of seconds, not {timeout!r}")
         manifest = self.engines[0].image.manifest
         self._layout = layout = Layout(manifest, input_axes or {}, output_axes or {}, independent)
-        self.independent, self.timeout = layout.is_independent, timeout
+        self.independent, self.timeout = layout.is_independent, float(timeout)
         usual = max(_DEFAULT_BATCH, layout.least)
         wanted = usual if max_batch is None else positive("max_batch", max_batch)
         self.max_batch = int(min(wanted, layout.most))
@@ -87,10 +86,11 @@ class Batcher:
         _batchers.add(self)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._changed = streams.Condition()
         self._groups: dict[Hashable, _Group] = {}
         self._unserved = list(self.engines)
         self._futures: set[Future[Outputs]] = set()
+        self._running: dict[Future[None], list[_Piece]] = {}
 
     def run(self, inputs: Any) -> Outputs:
         """The outputs for these rows alone. Inputs may have any form that `Engine.run` takes."""
@@ -104,27 +104,28 @@ class Batcher:
         """Like `run`, but any error is the future's. Leave the inputs alone until it is done."""
         future: Future[Outputs] = Future()
         try:
-            request = _Request(*self._layout.accept(inputs), future)
+            request = _Request(self._layout.accept(inputs), future)
         except Error as error:
             future.set_exception(error)
             return future
+        future.add_done_callback(self._stop_unwanted)
         with self._changed:
             while self._unserved:
                 work = (self._unserved[-1], cores.available())
-                threading.Thread(None, self._serve, "firesteel batcher", work, daemon=False).start()
+                threading.Thread(None, self._serve, _THREAD_NAME, work, daemon=True).start()
                 self._unserved.pop()
             self._futures.add(future)
-            group = self._groups.setdefault(request.key, _Group())
+            group = self._groups.setdefault(request.rows.key, _Group())
             group.requests.append(request)
-            group.rows += request.rows
-            if len(group.requests) == 1 or group.rows >= self.max_batch:
+            group.rows += request.rows.count
+            if len(group.requests) == 1 or self._is_full(group):
                 self._changed.notify_all()
         return future
 
     def _serve(self, engine: Engine, own_cores: frozenset[int]) -> None:
         os.sched_setaffinity(0, own_cores)  # Its maker may have been bound to a few of them.
         while pieces := self._next_batch(engine):
-            self._run(engine, [x for x in pieces if not self._skips(x)])
+            self._run(engine, pieces)
             del pieces
 
     def _next_batch(self, engine: Engine) -> list[_Piece]:
@@ -141,26 +142,27 @@ class Batcher:
             self._unserved.append(engine)
             return []
 
+    def _is_full(self, group: _Group) -> bool:
+        return group.rows >= self.max_batch or group.requests[0].rows.key is None
+
     def _due(self, group: _Group, free_since: float = -math.inf) -> float:
-        first = group.requests[0]
-        is_full = group.rows >= self.max_batch or not self._layout.is_divisible(first.rows)
-        return first.arrival if is_full else max(first.arrival, free_since) + self.timeout
+        arrival = group.requests[0].arrival
+        return arrival if self._is_full(group) else max(arrival, free_since) + self.timeout
 
     def _take(self, group: _Group) -> list[_Piece]:
-        first = group.requests[0]
-        room = self.max_batch if self._layout.is_divisible(first.rows) else math.inf
-        pieces = []
+        key = group.requests[0].rows.key
+        pieces, room = [], 1 if key is None else self.max_batch
         while group.requests and room:
             request = group.requests[0]
-            rows = int(min(request.rows - request.taken, room))
+            rows = min(request.rows.count - request.taken, room)
             pieces.append(_Piece(request, request.taken, request.taken + rows))
             request.taken += rows
             group.rows -= rows
             room -= rows
-            if request.taken == request.rows:
+            if request.taken == request.rows.count:
                 group.requests.popleft()
         if not group.requests:
-            del self._groups[first.key]
+            del self._groups[key]
         return pieces
 
     def _skips(self, piece: _Piece) -> bool:
@@ -168,13 +170,23 @@ class Batcher:
             self._fail(piece.request, Error())
         return piece.request.has_failed
 
+    def _stop_unwanted(self, future: concurrent.futures.Future[Outputs]) -> None:
+        """Stop each run in which every request is cancelled."""
+        if future.cancelled():
+            for batch, pieces in self._running.copy().items():
+                if all(piece.request.future.cancelled() for piece in pieces):
+                    batch.cancel()
+
     def _run(self, engine: Engine, pieces: list[_Piece]) -> None:
-        if not pieces:
-            return
+        batch: Future[None] = Future()
+        self._running[batch] = pieces  # Before the check, so that no cancel falls in between.
         try:
+            if not (pieces := [x for x in pieces if not self._skips(x)]):
+                return
+            self._running[batch] = pieces
             with tracing.span("batch"):
-                parts = [(x.request.arrays, x.start, x.stop) for x in pieces]
-                results = self._layout.run(engine, parts)
+                parts = [(x.request.rows, x.start, x.stop) for x in pieces]
+                results = self._layout.run(lambda x: engine._run(x, None, None, batch), parts)
         except BaseException as error:
             if len(pieces) == 1:
                 self._fail(pieces[0].request, error)
@@ -183,6 +195,8 @@ class Batcher:
             for piece, result in zip(pieces, results, strict=True):
                 self._deliver(piece, result)
             return
+        finally:
+            del self._running[batch]
         # Halving finds a bad request in a few runs, and gives all the others their answers.
         self._run(engine, pieces[: len(pieces) // 2])
         self._run(engine, pieces[len(pieces) // 2 :])
@@ -192,7 +206,7 @@ class Batcher:
         with self._changed:
             request.results[piece.start] = result
             request.finished += piece.stop - piece.start
-            if request.finished < request.rows or request.has_failed:
+            if request.finished < request.rows.count or request.has_failed:
                 return
             self._futures.remove(request.future)
         in_order = [request.results[start] for start in sorted(request.results)]
@@ -204,11 +218,22 @@ class Batcher:
                 return
             request.has_failed = True
             self._futures.remove(request.future)
-        if request.future.set_running_or_notify_cancel():
-            request.future.set_exception(error)
+        request.future.fail(error)
 
 
 _batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish() -> None:
+    """As on streams, requests are answered before the interpreter exits, unless Ctrl-C ended it."""
+    if streams.was_interrupted():
+        for batcher in list(_batchers):
+            for future in batcher._futures.copy():
+                future.cancel()
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join()
 
 
 def _after_fork() -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import os
-import threading
 import weakref
 
 from firesteel.errors import OutOfMemoryError
+from firesteel.runtime.streams import Condition
 
 
 class Budget:
@@ -19,7 +19,7 @@ class Budget:
         _budgets.add(self)
 
     def reset(self) -> None:
-        self.used, self._changed = 0, threading.Condition()
+        self.used, self._changed = 0, Condition()
         self._waiting: collections.deque[object] = collections.deque()
 
     def take(self, size: int) -> None:

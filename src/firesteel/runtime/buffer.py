@@ -35,7 +35,10 @@ class Buffer:
             raise OptionError(f"a buffer cannot be {element.name}{list(sizes)}")
         place = chosen(device) or Device()
         address, owner = place.allocate(math.prod(sizes) * element.itemsize)
-        self._adopt(native.array_at(address, element, sizes, owner=owner), place)
+        try:
+            self._adopt(native.array_at(address, element, sizes, owner=owner), place)
+        except ValueError as error:
+            raise OptionError(f"a buffer cannot have shape {list(sizes)}: {error}") from None
 
     def _adopt(self, array: np.ndarray, device: Device) -> Buffer:
         self._array, self.device = array, device  # Off the CPU, the array must never be read.

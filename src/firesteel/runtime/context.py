@@ -10,13 +10,14 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from firesteel import errors
 from firesteel.format import abi
 from firesteel.format.abi import Run
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program
 from firesteel.runtime import native
-from firesteel.runtime.buffer import Buffer
 from firesteel.runtime.device import Device
 from firesteel.runtime.host import Host, Operators, stored
 
@@ -129,8 +130,17 @@ class Context:
         if self._has_late_outputs:
             for n, start in enumerate(self.output_starts):
                 if results[n] is None:
-                    layout = self._output_shape(n), self.output_types[n], self.module.device
-                    results[n] = Buffer.at(self.tensors[start], *layout).numpy(copy=True)
+                    results[n] = self.blank_output(n, self._output_shape(n))
+                    place, size = native.address_of(results[n]), results[n].nbytes
+                    if size:
+                        self.module.device.copy(place, self.tensors[start], size)
+
+    def blank_output(self, n: int, shape: tuple[int, ...]) -> np.ndarray:
+        try:
+            return np.empty(shape, self.output_types[n])
+        except (MemoryError, ValueError) as error:
+            message = f"could not get memory for output {self.outputs[n].name!r} of shape"
+            raise errors.OutOfMemoryError(f"{message} {list(shape)}") from error
 
     def _error(self, status: int) -> BaseException:
         number, *details = self.state[Run.FAILURE : Run.HOST_CALL]

@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from firesteel.errors import DeviceError
@@ -41,6 +41,14 @@ def visiting(cores: Collection[int]) -> Iterator[None]:
         yield
     finally:
         confine(before)
+
+
+def wake_gently() -> None:
+    """When the calling thread wakes, it is not to take a core from the thread that woke it. It
+    would only wait for the GIL there, and on a busy machine that triples what `submit` costs."""
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:  # A real-time or an idle program stays so.
+        with suppress(OSError):  # Some sandboxes refuse.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def quota() -> float:

@@ -146,15 +146,18 @@ class Engine:
         may be an array, a list, a `Buffer` or anything with DLPack. `out` gives tensors to write
         outputs into, and `workspace` at least `workspace_size` bytes to work in.
         """
+        return self._run(inputs, out, workspace, None)
+
+    def _run(self, inputs: Any, out: Any, workspace: Any, future: Future[Any] | None) -> Outputs:
+        """Cancelling `future` stops it."""
         placement = self._placement or self._placed()
         if self._budget is None and tracing.profiler is None:
-            return placement.run(inputs, out, workspace)
+            return placement.run(inputs, out, workspace, future)
         with tracing.span("run"), ExitStack() as stack:
             if self._budget is not None:
-                inputs = placement.tensors(inputs)
                 self._budget.take(size := placement.footprint(inputs))
                 stack.callback(self._budget.give_back, size)
-            return placement.run(inputs, out, workspace)
+            return placement.run(inputs, out, workspace, future)
 
     def submit(
         self,
@@ -187,7 +190,7 @@ class Engine:
         if (budget := self._budget) is None:
             return stream.enqueue(future, "run", work)
         try:
-            budget.take(size := self._placed().footprint(self._placed().tensors(inputs)))
+            budget.take(size := self._placed().footprint(inputs))
         except Error as error:
             future.set_exception(error)
             return future
@@ -253,7 +256,7 @@ class Engine:
 
 def _snapshot(given: Any) -> Any:
     """The caller may refill its dict or list as soon as `submit` returns."""
-    return given.copy() if isinstance(given, dict | list) else given
+    return given.copy() if isinstance(given, (dict, list)) else given
 
 
 def _unpickle(data: bytes, options: dict[str, Any]) -> Engine:

@@ -39,8 +39,12 @@ def reading(what: str) -> Iterator[None]:
         raise InputError(f"{what} cannot be read as an array: {error}") from error
 
 
+def is_boxed(spec: TensorSpec) -> bool:
+    """Whether it is a string, a sequence or an optional, which native code sees as a scalar."""
+    return spec.dtype.hasobject and not spec.shape
+
+
 def _boxed(value: Any) -> np.ndarray:
-    """A string, a sequence or an optional, as a scalar."""
     box = np.empty((), object)
     is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OU" and not value.shape
     box[()] = value.item() if is_text else value
@@ -57,7 +61,7 @@ def check_rank(shape: Sequence[int], spec: TensorSpec, role: str = "input") -> N
 
 def as_array(value: Any, spec: TensorSpec, role: str = "input") -> np.ndarray:
     """A dense array of the spec's type. A conversion may round a float, and loses nothing else."""
-    if spec.dtype.hasobject and not spec.shape:
+    if is_boxed(spec):
         return _boxed(value)
     with reading(f"{role} {spec.name!r}"):
         array = np.asarray(value)

@@ -128,13 +128,11 @@ class Placement:
         return tensors
 
     def _conformed(self, value: Any, spec: TensorSpec) -> Tensor:
-        if spec.dtype.hasobject and not spec.shape:
+        if conversions.is_boxed(spec):
             return conversions.as_array(value, spec)
         tensor = buffer.as_tensor(value, f"input {spec.name!r}")
-        if isinstance(tensor, Buffer) and (tensor.device, tensor.dtype) == (
-            self.device,
-            spec.dtype,
-        ):
+        is_in_place = isinstance(tensor, Buffer) and tensor.device == self.device
+        if is_in_place and tensor.dtype == spec.dtype:
             conversions.check_rank(tensor.shape, spec)
             return tensor
         return conversions.as_array(tensor, spec)
@@ -176,7 +174,7 @@ class Placement:
             if name not in self._output_names:
                 raise InputError(f"there is no output {name!r}. They are: {self._output_names}")
             n = self._output_names.index(name)
-            if self.outputs[n].dtype.hasobject and not self.outputs[n].shape:
+            if conversions.is_boxed(self.outputs[n]):
                 raise InputError(f"output {name!r} is an object, so `out` cannot hold it")
             found[n] = buffer.as_destination(value, f"out[{name!r}]")
         return found
@@ -224,27 +222,29 @@ class Placement:
         with self.context() as context:
             return context.infer_shapes(shapes), context.state[Run.WORKSPACE_BYTES]
 
-    def footprint(self, tensors: Sequence[Tensor]) -> int:
-        """The bytes of a run's inputs, outputs and workspace, as far as shapes decide them."""
-        shapes, workspace = self.measure([x.shape for x in tensors])
-        pairs = zip(shapes, self.outputs, strict=True)
-        outputs = sum(math.prod(x) * spec.dtype.itemsize for x, spec in pairs if x is not None)
-        return sum(x.nbytes for x in tensors) + outputs + workspace
+    def footprint(self, inputs: Any) -> int:
+        """The bytes of a run's inputs, outputs and workspace, as far as shapes decide them. It
+        reads no values, as earlier work on a stream may have yet to write them."""
+        shapes = []
+        for x, spec in zip(conversions.in_order(inputs, self.inputs), self.inputs, strict=True):
+            is_boxed = conversions.is_boxed(spec)
+            shapes.append(() if is_boxed else buffer.as_tensor(x, f"input {spec.name!r}").shape)
+            conversions.check_rank(shapes[-1], spec)
+        results, workspace = self.measure(shapes)
+        pairs = zip(shapes + results, self.inputs + self.outputs, strict=True)
+        return workspace + sum(math.prod(x) * s.dtype.itemsize for x, s in pairs if x is not None)
 
 
 def _blank_results(
     context: Context, tensors: list[Any], given: Mapping[int, Tensor] | None = None
 ) -> list[Any]:
-    shapes = context.infer_shapes([x.shape for x in tensors])
+    """A tensor for each output, or None where data decides its shape."""
     results: list[Any] = []
-    try:
-        for n, shape in enumerate(shapes):
-            if given and n in given:
-                results.append(given[n])
-            else:
-                results.append(None if shape is None else np.empty(shape, context.output_types[n]))
-    except (MemoryError, ValueError) as error:
-        raise OutOfMemoryError(f"could not get memory for outputs of shapes {shapes}") from error
+    for n, shape in enumerate(context.infer_shapes([x.shape for x in tensors])):
+        if given and n in given:
+            results.append(given[n])
+        else:
+            results.append(None if shape is None else context.blank_output(n, shape))
     return results
 
 

@@ -33,15 +33,25 @@ def _typed(part: np.ndarray, spec: TensorSpec) -> np.ndarray:
     return part.view(spec.dtype).reshape([int(size) for size in spec.shape])
 
 
+def _is_equal(one: np.ndarray, other: np.ndarray) -> bool:
+    return (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
+
+
 def weights(image: Image) -> dict[str, np.ndarray]:
     """The model's own weights by name, read-only. There are none unless it is refittable."""
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for program in image.manifest.programs:
         if recipe := recipe_of(image, program):
             parts = image.parts(f"{program.target}/originals")
             for spec, part in zip(recipe.manifest.inputs, parts, strict=True):
-                found[spec.name] = _typed(part, spec)
-                found[spec.name].flags.writeable = False
+                array = _typed(part, spec)
+                array.flags.writeable = False
+                known = found.setdefault(spec.name, array)
+                if known is not array and not _is_equal(known, array):
+                    raise ModelError(
+                        f"two different weights are named {spec.name!r}, so a refit could not "
+                        "tell them apart. Rename one"
+                    )
     return found
 
 

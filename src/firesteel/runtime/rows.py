@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,11 +13,22 @@ import numpy as np
 from firesteel.errors import OptionError, ShapeError
 from firesteel.format.manifest import Batching, Manifest, TensorSpec
 from firesteel.runtime import buffer, inputs
-from firesteel.runtime.engine import Engine, Outputs
+from firesteel.runtime.engine import Outputs
 
 Axes: TypeAlias = Mapping[str, int | None]
-Part: TypeAlias = tuple[Sequence[np.ndarray], int, int]
-"""A request's inputs, and the start and the end of some of its rows."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A request's inputs."""
+
+    arrays: Sequence[np.ndarray]
+    count: int = 1  # A request that runs whole counts as one row, so that nothing cuts it.
+    key: Hashable = None  # Requests with equal keys can share a run. With None it runs whole.
+
+
+Part: TypeAlias = tuple[Rows, int, int]
+"""A request, and the start and the end of some of its rows."""
 
 
 class Layout:
@@ -57,48 +69,45 @@ class Layout:
             (bool(proved) or self.most == 1) if independent is None else independent
         )
 
-    def is_divisible(self, rows: int) -> bool:
-        """Whether a request with this many rows may be cut up and mixed with others."""
-        return self.is_independent and rows > 0
-
-    def accept(self, given: Any) -> tuple[list[np.ndarray], int, Hashable]:
-        """A request's arrays, its rows, and a key that is equal for those that can share a run."""
-        arrays, counts, key = [], {}, list[Hashable]()
+    def accept(self, given: Any) -> Rows:
+        arrays, counts, key = [], set(), list[Hashable]()
         values = inputs.in_order(given, self.inputs)
         for value, spec, axis in zip(values, self.inputs, self.axes.inputs, strict=True):
-            if spec.shape or not spec.dtype.hasobject:
+            if not inputs.is_boxed(spec):
                 value = buffer.as_tensor(value, f"input {spec.name!r}")
             arrays.append(x := inputs.as_array(value, spec))
             if axis is None:
                 key += [x.shape, x.tobytes()]
             else:
-                counts[spec.name] = x.shape[axis]
+                counts.add(x.shape[axis])
                 key.append(x.shape[:axis] + x.shape[axis + 1 :])
-        rows, *others = set(counts.values())
-        if others:
-            raise ShapeError(f"the inputs have different numbers of rows: {counts}")
-        if not self.is_independent and not self.least <= rows <= self.most:
+        count, *others = counts
+        if others:  # The model may broadcast one. If not, the engine names the rule.
+            return Rows(arrays)
+        fits = self.least <= count <= self.most
+        if not (self.is_independent or fits):
             raise ShapeError(
-                f"the request has {rows} rows, and the engine takes from {self.least} to "
+                f"the request has {count} rows, and the engine takes from {self.least} to "
                 f"{self.most}. The model may mix its rows, so to split or pad could change the "
                 "answer. If it cannot, pass independent=True"
             )
-        return arrays, rows, tuple(key) if self.is_divisible(rows) else object()
+        can_share = self.is_independent and count > 0 and self.most > 1
+        return Rows(arrays) if fits and not can_share else Rows(arrays, count, tuple(key))
 
-    def run(self, engine: Engine, parts: Sequence[Part]) -> list[list[Any]]:
+    def run(self, run: Callable[[list[Any]], Outputs], parts: Sequence[Part]) -> list[list[Any]]:
         """Each part's outputs, from one run."""
+        first = parts[0][0]
+        pairs = zip(first.arrays, self.inputs, strict=True)
+        batch = [x[()] if inputs.is_boxed(spec) else x for x, spec in pairs]
+        if first.key is None:
+            return [list(run(batch).values())]
         edges = list(itertools.accumulate((stop - start for _, start, stop in parts), initial=0))
         size = max(edges[-1], self.least)
-        batch = []
-        for n, (spec, axis) in enumerate(zip(self.inputs, self.axes.inputs, strict=True)):
-            if axis is None:
-                x = parts[0][0][n]
-                batch.append(x[()] if spec.dtype.hasobject and not spec.shape else x)
-            else:
-                batch.append(_stacked([_cut(x[n], axis, *rows) for x, *rows in parts], axis, size))
-        outputs = list(engine.run(batch).values())
-        if not self.is_independent:
-            return [outputs]
+        for n, axis in enumerate(self.axes.inputs):
+            if axis is not None:
+                cuts = [_cut(rows.arrays[n], axis, *ends) for rows, *ends in parts]
+                batch[n] = _stacked(cuts, axis, size)
+        outputs = list(run(batch).values())
         for spec, axis, x in zip(self.outputs, self.axes.outputs, outputs, strict=True):
             if axis is not None and x.shape[axis] != size:
                 raise ShapeError(
@@ -108,8 +117,8 @@ class Layout:
         if len(parts) == 1 and size == edges[-1]:
             return [outputs]
         return [
-            [_own(x, axis, *rows) for x, axis in zip(outputs, self.axes.outputs, strict=True)]
-            for rows in itertools.pairwise(edges)
+            [_own(x, axis, *ends) for x, axis in zip(outputs, self.axes.outputs, strict=True)]
+            for ends in itertools.pairwise(edges)
         ]
 
     def joined(self, results: Sequence[Sequence[Any]]) -> Outputs:
@@ -117,8 +126,13 @@ class Layout:
         outputs = {}
         columns = zip(*results, strict=True)
         for spec, axis, parts in zip(self.outputs, self.axes.outputs, columns, strict=True):
-            if axis is None or len(parts) == 1:
+            if len(parts) == 1 or (axis is None and all(_same(x, parts[0]) for x in parts)):
                 outputs[spec.name] = parts[0]
+            elif axis is None:
+                raise ShapeError(
+                    f"output {spec.name!r} has no batch axis, but differs between the "
+                    f"{len(parts)} runs that this request took. Send fewer rows at a time"
+                )
             elif len({x.shape[:axis] + x.shape[axis + 1 :] for x in parts}) == 1:
                 outputs[spec.name] = np.concatenate(parts, axis)
             else:
@@ -127,19 +141,28 @@ class Layout:
 
 
 def _declared(specs: Sequence[TensorSpec], axes: Axes, role: str) -> dict[int, int | None]:
-    numbers, found = {spec.name: n for n, spec in enumerate(specs)}, {}
+    numbers = {spec.name: n for n, spec in enumerate(specs)}
+    found: dict[int, int | None] = {}
     for name, axis in axes.items():
         if name not in numbers:
             raise OptionError(f"`{role}_axes` names {name!r}, but the {role}s are {list(numbers)}")
         rank = len(specs[numbers[name]].shape)
-        if axis is not None and not (isinstance(axis, int) and -rank <= axis < rank):
+        if axis is not None and axis not in range(-rank, rank):
             raise OptionError(f"{role} {name!r} has rank {rank}, so it has no axis {axis!r}")
-        found[numbers[name]] = None if axis is None else axis % rank
+        found[numbers[name]] = None if axis is None else int(axis) % rank
     return found
 
 
 def _cut(array: np.ndarray, axis: int, start: int, stop: int) -> np.ndarray:
     return array[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def _same(one: Any, other: Any) -> bool:
+    """Whether two outputs are equal, NaNs too. Either may be a sequence."""
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_same, one, other))
+    one, other = np.asarray(one), np.asarray(other)
+    return np.array_equal(one, other, equal_nan=not one.dtype.hasobject)
 
 
 def _own(output: Any, axis: int | None, start: int, stop: int) -> Any:
@@ -151,7 +174,7 @@ def _own(output: Any, axis: int | None, start: int, stop: int) -> Any:
 
 def _stacked(arrays: list[np.ndarray], axis: int, size: int) -> np.ndarray:
     """Padding repeats a real row, as the model might refuse a zero as an index or a divisor."""
-    first = arrays[0]
+    first = max(arrays, key=lambda x: x.shape[axis])
     if (missing := size - sum(x.shape[axis] for x in arrays)) and not first.shape[axis]:
         return np.zeros((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.dtype)
     padding = [_cut(first, axis, 0, 1).repeat(missing, axis)] if missing else []

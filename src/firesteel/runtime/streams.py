@@ -9,6 +9,7 @@ import atexit
 import collections
 import concurrent.futures
 import itertools
+import operator
 import os
 import queue
 import sys
@@ -24,6 +25,16 @@ from firesteel.runtime import cores, tracing
 _T = TypeVar("_T")
 # Beyond one for each core, for work that waits on a GPU or in a Python operator.
 _SPARE_THREADS = 4
+_CANCEL = int(Run.CANCEL)  # To look up an enum's member is slow.
+_CANCELLED = ("CANCELLED", "CANCELLED_AND_NOTIFIED")
+_DONE = ("FINISHED", *_CANCELLED)
+
+
+class Condition(threading.Condition):
+    """`with` goes straight to the lock. Ctrl-C inside Python's own wrappers would leave it held."""
+
+    __enter__: Any = property(operator.attrgetter("_lock.__enter__"))
+    __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
 
 
 class Future(concurrent.futures.Future[_T]):
@@ -33,11 +44,25 @@ class Future(concurrent.futures.Future[_T]):
     _run_state: Any = None
     _stream: Stream | None = None
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition.__class__ = Condition
+
     def result(self, timeout: float | None = None) -> _T:
         """With no timeout, the caller does the work if it is next, which saves two thread wakes."""
-        if timeout is None and self._stream is not None and not self._is_running:
-            _dispatcher.advance(self._stream, self)
+        if (stream := self._stream) is not None and not self._is_running:
+            if stream._thread == threading.get_ident() and not self.done():
+                raise OptionError("a stream's own callback cannot wait for that stream")
+            if timeout is None:
+                _dispatcher.advance(stream, self)
         return super().result(timeout)
+
+    # The base class takes its lock for these, which one read does not need.
+    def cancelled(self) -> bool:
+        return self._state in _CANCELLED
+
+    def done(self) -> bool:
+        return self._state in _DONE
 
     def running(self) -> bool:
         return self._is_running and not self.done()
@@ -48,7 +73,7 @@ class Future(concurrent.futures.Future[_T]):
             return False
         with self._condition:
             if self._run_state is not None:
-                self._run_state[Run.CANCEL] = 1
+                self._run_state[_CANCEL] = 1
         return True
 
     def __await__(self) -> Generator[Any, None, _T]:
@@ -60,9 +85,9 @@ class Future(concurrent.futures.Future[_T]):
         """Let `cancel` reach the run that has this native state, or, with None, no longer."""
         with self._condition:
             if self._run_state is not None:
-                self._run_state[Run.CANCEL] = 0
+                self._run_state[_CANCEL] = 0
             if state is not None:
-                state[Run.CANCEL] = self.cancelled()
+                state[_CANCEL] = self.cancelled()
             self._run_state = state
 
     def perform(self, work: Callable[[], _T]) -> None:
@@ -72,11 +97,17 @@ class Future(concurrent.futures.Future[_T]):
         try:
             result: Any = None if self.cancelled() else work()
         except BaseException as error:
-            if self.set_running_or_notify_cancel():
-                self.set_exception(error)
+            self.fail(error)
         else:
             if self.set_running_or_notify_cancel():
                 self.set_result(result)
+
+    def fail(self, error: BaseException) -> None:
+        """Settle with an error, unless it is cancelled or settled already."""
+        if self._state in ("PENDING", "CANCELLED"):
+            self.set_running_or_notify_cancel()
+        if not self.done():
+            self.set_exception(error)
 
 
 class Stream:
@@ -120,8 +151,6 @@ class Stream:
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work now on this stream. Its errors stay in its futures."""
-        if self._thread == threading.get_ident():
-            raise OptionError("a stream's own callback cannot wait for that stream")
         self.record().synchronize(timeout)
 
 
@@ -184,7 +213,7 @@ _Job = tuple[Future[Any], str, Callable[[], Any], Future[Any] | None]
 class _Dispatcher:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.all_done = threading.Condition(self.lock)
+        self.has_idled, self.is_exiting = threading.Condition(self.lock), False
         self.ready: queue.SimpleQueue[Stream] = queue.SimpleQueue()
         self.active: set[Stream] = set()
         self.threads = 0
@@ -196,19 +225,18 @@ class _Dispatcher:
                 own = (cores.available(),)
                 threading.Thread(None, self._serve, "firesteel streams", own, daemon=True).start()
                 self.threads += 1
-            stream._jobs.append(job)
-            if len(stream._jobs) == 1:
-                self.active.add(stream)
+            if not stream._jobs:
                 self.ready.put(stream)
+                self.active.add(stream)
+            stream._jobs.append(job)  # Last, so that Ctrl-C never leaves a job with no turn.
 
     def _serve(self, own_cores: frozenset[int]) -> None:
         os.sched_setaffinity(0, own_cores)  # Its maker may have been bound to a few of them.
+        cores.wake_gently()
         while True:
             try:
                 self.advance(self.ready.get())
-            except (
-                BaseException
-            ) as error:  # A callback's `sys.exit`, say, must not end this thread.
+            except BaseException as error:  # A callback's `sys.exit`, say, must not end it.
                 threading.excepthook(threading.ExceptHookArgs((type(error), error, None, None)))
 
     def advance(self, stream: Stream, only: Future[Any] | None = None) -> None:
@@ -224,46 +252,55 @@ class _Dispatcher:
             if job is not None:
                 is_traced = tracing.profiler is not None and name
                 job.perform(tracing.on_stream(stream.name, name, work) if is_traced else work)
+                self._move_on(stream)
             elif after is not None:
                 after.add_done_callback(lambda _: self.ready.put(stream))
-        finally:
-            if job is not None:
+        except BaseException as error:  # From a callback, or from Ctrl-C at any point above.
+            if job is not None and stream._thread == threading.get_ident():
+                job.fail(error)
                 self._move_on(stream)
+            raise
 
     def _move_on(self, stream: Stream) -> None:
+        """If Ctrl-C stops this, to call it again is right: the last two lines make no call."""
         with self.lock:
-            stream._thread = 0
-            if stream._jobs[0][0].done():  # Ctrl-C may have come before the job could start.
-                del stream._jobs[0]
-            if stream._jobs:
+            if len(stream._jobs) > 1:
                 self.ready.put(stream)
             else:
-                self.active.remove(stream)
-                if not self.active:
-                    self.all_done.notify_all()
+                self.active.discard(stream)
+                if self.is_exiting:
+                    self.has_idled.notify_all()
+            del stream._jobs[0]
+            stream._thread = 0
 
 
 _dispatcher = _Dispatcher()
 
 
+def was_interrupted() -> bool:
+    """At exit, whether Ctrl-C is what ended the program."""
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+
+
 @atexit.register
 def _finish() -> None:
     """Queued work is finished before the interpreter exits, unless Ctrl-C is what ended it."""
-    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+    if was_interrupted():
         for stream in _dispatcher.active.copy():
             for future, name, *_ in reversed(stream._jobs.copy()):
                 if name:
                     future.cancel()
     with _dispatcher.lock:
-        _dispatcher.all_done.wait_for(lambda: not _dispatcher.active)
+        _dispatcher.is_exiting = True
+        _dispatcher.has_idled.wait_for(lambda: not any(x._jobs for x in _dispatcher.active))
 
 
 def abandon(future: Future[Any]) -> None:
     """In a forked child, cancel one of the parent's futures without running its callbacks."""
     is_pending = future._state != "FINISHED"
-    future._condition = threading.Condition()  # Another thread may have held it at the fork.
+    future._condition = Condition()  # Another thread may have held it at the fork.
     if is_pending:
-        concurrent.futures.Future.__init__(future)
+        Future.__init__(future)
         future._run_state = None
         future.cancel()
         future.set_running_or_notify_cancel()

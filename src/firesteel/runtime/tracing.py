@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,15 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 profiler: Profiler | None = None
+
+
+def _after_fork() -> None:
+    """The profiler is the parent's, and one of its other threads may have held its lock."""
+    global profiler
+    profiler = None
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextmanager

@@ -14,17 +14,20 @@ static fs_status match(const fs_engine *engine, int count, const char *const *na
                        const fs_tensor *values, const void **sources) {
     for (int given = 0; given < count; given++) {
         NEED(names[given]);
-        int n = 0;
-        const fs_spec *spec;
-        while ((spec = fs_weight(engine, n)) && strcmp(spec->name, names[given])) n++;
-        if (!spec)
+        const fs_spec *spec, *found = NULL;
+        /* A weight is listed again for each further copy of the graph that reads it. */
+        for (int n = 0; (spec = fs_weight(engine, n)); n++) {
+            if (strcmp(spec->name, names[given])) continue;
+            fs_status status = fs_internal_check("weight", found = spec, values + given);
+            if (status) return status;
+            if (memcmp(spec->shape, values[given].shape, spec->rank * sizeof(word)))
+                return fs_internal_fail(FS_SHAPE_ERROR, "weight '%s' has the wrong shape",
+                                        spec->name);
+            sources[n] = values[given].data;
+        }
+        if (!found)
             return fs_internal_fail(FS_INPUT_ERROR, "the engine has no weight named '%s'",
                                     names[given]);
-        fs_status status = fs_internal_check("weight", spec, values + given);
-        if (status) return status;
-        if (memcmp(spec->shape, values[given].shape, spec->rank * sizeof(word)))
-            return fs_internal_fail(FS_SHAPE_ERROR, "weight '%s' has the wrong shape", spec->name);
-        sources[n] = values[given].data;
     }
     return FS_OK;
 }
