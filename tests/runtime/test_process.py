@@ -160,6 +160,29 @@ def test_a_signal_at_any_moment_of_a_submit_leaves_its_stream_working(tmp_path, 
     assert python(tmp_path, script, mlp=mlp()) == ""
 
 
+def test_code_links_where_the_only_free_pages_are_gigabytes_apart(tmp_path):
+    script = """
+        import ctypes, mmap
+        import llvmlite.binding
+
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_void_p
+
+        def reserve(size):
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, 0)
+
+        expected = fs.load("mlp").run(x)["y"].tobytes()
+        ranges = [reserve(4 << 30) for _ in range(40)]
+        while reserve(mmap.PAGESIZE) > min(ranges):  # Fill every hole above them.
+            pass
+        for start in ranges:
+            libc.munmap(ctypes.c_void_p(start + 2 * mmap.PAGESIZE), mmap.PAGESIZE)
+        print(fs.load("mlp").run(x)["y"].tobytes() == expected, fs.load("lookup").run([[1]])["y"])
+    """
+    assert python(tmp_path, script, mlp=mlp(), lookup=lookup()) == "True [2.]\n"
+
+
 def test_an_idle_engine_sleeps(tmp_path):
     script = """
         engine = fs.load("mlp", threads=4)

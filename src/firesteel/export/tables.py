@@ -11,7 +11,7 @@ import xxhash
 
 import firesteel
 from firesteel import errors
-from firesteel.format import abi, memory
+from firesteel.format import abi, memory, processor
 from firesteel.format.container import Image
 from firesteel.format.manifest import Message, Program, TensorSpec
 from firesteel.runtime import refit
@@ -87,7 +87,7 @@ class Tables:
         model = self._model(image)
         data = rf".section .rodata\n.balign 64\nweights:\n.incbin \"{WEIGHTS_FILE}\"\n.previous"
         lines = [
-            '#include "internal.h"',
+            '#include <sys/auxv.h>\n#include "internal.h"',
             f'__asm__("{data}");',
             'extern const char weights[] __attribute__((visibility("hidden")));',
             *self._definitions,
@@ -116,10 +116,13 @@ class Tables:
         self.units.append(
             Unit(symbol, [*runtime, *image.parts(own + "code")], _code(symbol, program))
         )
-        needs = (name for name in program.processor.features if name not in _IMPLIED_FEATURES)
+        needs = [name for name in program.processor.features if name not in _IMPLIED_FEATURES]
         tests = " && ".join(f"__builtin_cpu_supports({string(name)})" for name in needs)
         # A constructor may make an engine before the compiler's own has looked at the CPU.
         verdict = f"__builtin_cpu_init(), {tests}" if tests else "1"
+        if needs and program.processor.architecture == "aarch64":  # It has no such builtin.
+            bits = sum(processor.AARCH64_CAPABILITIES[name] for name in needs)
+            verdict = f"(getauxval(AT_HWCAP) & {bits}) == {bits}"
         self._definitions += [
             f"extern const program_code {symbol};",
             f"static int {symbol}_runs(void) {{ return {verdict}; }}",

@@ -1,8 +1,13 @@
 """What this machine's processor can run."""
 
+import ctypes
 import functools
 import platform
 from collections.abc import Sequence
+
+AARCH64_CAPABILITIES = {"dotprod": 1 << 20}
+"""The features that LLVM does not report, and their bits in Linux's AT_HWCAP."""
+_AT_HWCAP = 16
 
 
 @functools.cache
@@ -10,7 +15,11 @@ def _features() -> frozenset[str]:
     import llvmlite.binding as llvm
 
     # LLVM also asks whether the operating system saves the registers of each extension.
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    found = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    if platform.machine() == "aarch64":
+        bits = ctypes.CDLL(None).getauxval(_AT_HWCAP)
+        found |= {name for name, bit in AARCH64_CAPABILITIES.items() if bits & bit}
+    return frozenset(found)
 
 
 def lacks(architecture: str, features: Sequence[str]) -> list[str]:

@@ -56,7 +56,9 @@ class Library:
             builder.export_symbol(name)
         with _lock:
             # A linker of its own, as a shared one keeps 10 kB of each library that it unloads.
-            linker = _llvm().create_lljit_compiler()
+            # JITLink keeps an object's sections together. The default linker maps each alone, and
+            # aborts the process if they land over 2 GB apart.
+            linker = _llvm().create_lljit_compiler(use_jit_link=True)
             try:
                 self._linked = builder.link(linker, "firesteel")
             except RuntimeError as error:
