@@ -9,6 +9,9 @@ import pytest
 
 import firesteel as fs
 from firesteel.format import cuda
+from tests import graphs
+from tests.cuda import engines
+from tests.cuda.test_kernels import attention
 from tests.quantize import networks
 
 pytestmark = pytest.mark.heavy
@@ -96,3 +99,11 @@ print(fs.build(model, target=["cuda:sm_90", "host"]).device.name)
 def test_an_unknown_architecture():
     with pytest.raises(fs.TargetError, match="cuda, cuda:sm_80, cuda:sm_90"):
         fs.build(networks.residual_network(), target="cuda:sm_35")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_attention_with_long_heads_fits_the_least_shared_memory(dtype):
+    traced = graphs.trace(attention, *[(dtype, ("b", "n", 256))] * 3, ("b", "n", "n"))
+    engine = engines.build(traced, "cuda:sm_80")
+    (kernel,) = cuda.from_parts(engine.image.parts("cuda:sm_80/kernels"))
+    assert all(variant.shared_bytes <= 99 << 10 for variant in kernel.variants)
