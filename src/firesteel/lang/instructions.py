@@ -21,6 +21,7 @@ from firesteel.lang.values import (
     part,
     reinterpret,
     select,
+    unary,
 )
 
 
@@ -114,3 +115,8 @@ def to_integer(x: Number, dtype: DType) -> Number:
 @_special(INT32, (32, "avx", "x86.avx.cvtt.ps2dq.256"), (16, "ssse3", "x86.sse2.cvttps2dq"))
 def cvttps2dq(x: Number) -> Number:
     return to_integer(x, INT32)
+
+
+@_special(INT32, (32, "avx", "x86.avx.cvt.ps2dq.256"), (16, "ssse3", "x86.sse2.cvtps2dq"))
+def cvtps2dq(x: Number) -> Number:
+    return to_integer(unary("round", x), INT32)

@@ -249,6 +249,18 @@ def test_half_weights_stay_half(tiles, half):
     assert engine.image.nbytes < 1.5 * w.nbytes
 
 
+@pytest.mark.parametrize("tiles", ["x86-64-v2", None])
+def test_quantizing_casts(tiles):
+    def casts(x):
+        forms = (ops.rint(ops.clip(x, 0, 255)), ops.clip(x, 0, 255), ops.clip(x, 1, 255))
+        wholes = [ops.cast(y, "int32") for y in (*forms, ops.rint(x))]
+        return [ops.cast(y, "uint8") for y in wholes] + [ops.cast(ops.rint(-x), "int32")]
+
+    edges = [np.nan, np.inf, -np.inf, 2**31, -(2**31), 1e10, -1e10, 65536, 40000, -40000]
+    x = np.array([*edges, *np.arange(-3, 260, 0.25), *edges], np.float32)
+    graphs.check(casts, x, tiles=tiles)
+
+
 def test_what_the_quantizer_is_told():
     avx2, vnni = (CpuBackend(targets.TARGETS[name]) for name in ("x86-64-v3", "x86-64-v4+bf16"))
     assert (avx2.short_sum_words, vnni.short_sum_words) == (2, 0)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from firesteel import graph, ops
+from firesteel import graph, ops, symbolic
 from firesteel.backends.cpu import microkernel, targets
 from firesteel.ops import Window
 from tests import graphs
@@ -42,6 +42,14 @@ def test_matmul_that_streams_its_weights(tiles):
     engine = graphs.build(traced, tiles)
     for rows in [(1, 1), (1, 143), (3, 48), (2, 151)]:
         graphs.agree(traced, engine, graphs.random(*rows, 700))
+
+
+@every_table
+def test_a_row_alone_gives_the_same_bits_as_in_a_batch(tiles):
+    traced = graphs.trace(lambda a: a @ weight(37, 333), (symbolic.symbol("batch", hint=1), 37))
+    engine, rows = graphs.build(traced, tiles), graphs.random(7, 37)
+    (alone,), (together,) = (graphs.agree(traced, engine, x) for x in (rows[:1], rows))
+    np.testing.assert_array_equal(alone, together[:1])
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "int32", "int64", "uint8"])

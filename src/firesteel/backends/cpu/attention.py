@@ -179,7 +179,7 @@ def _tile(
 ) -> None:
     def accumulate(sums: Registers) -> None:
         rows = microkernel.strided_rows(tile.heights(total), sums, left, left_stride, count)
-        microkernel.add_products(target, tile, sums, rows, panel, panel_stride, depth)
+        microkernel.add_products(target, tile, sums, rows, [panel], panel_stride, depth)
 
     microkernel.multiply(tile, tile.heights(total), count, accumulate, result, stride)
 

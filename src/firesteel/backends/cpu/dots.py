@@ -66,9 +66,9 @@ def _pmaddubsw(features: Collection[str], sums: Number, pairs: Pairs) -> Number:
 _BFLOAT16 = dtypes.of("bfloat16")
 
 FMA = plain(FLOAT32)
-# Unrolled, LLVM regroups its additions and spills the sums.
+# If these two are unrolled, LLVM regroups their additions and spills the sums.
 PMADDWD = Dot("pmaddwd", INT16, INT16, INT32, 2, _pmaddwd, 1.5, unroll=1)
-PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 1.9, short_words=1)
+PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 1.9, short_words=1, unroll=1)
 # Widening half as often leaves more of the multipliers' time for products.
 PMADDUBSW_TWICE = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 2.3, short_words=2)
 VPDPWSSD = Dot("vpdpwssd", INT16, INT16, INT32, 2, _single(instructions.vpdpwssd), 2)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from firesteel import dtypes, lang, symbolic
-from firesteel.backends.cpu import arithmetic
+from firesteel.backends.cpu import arithmetic, rounding
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.program import FAILURE_RECORD, Slot
 from firesteel.format import abi
@@ -101,6 +101,8 @@ class Scope:
         return arithmetic.apply("cast", term.dtype, dtypes.INT64, [index], self.target)
 
     def _apply(self, term: Term) -> Number:
+        if (short := rounding.shortcut(term, self.value, self.target)) is not None:
+            return short
         operands = [self.value(operand) for operand in term.operands]
         source = term.operands[-1].dtype
         return arithmetic.apply(term.detail, term.dtype, source, operands, self.target)

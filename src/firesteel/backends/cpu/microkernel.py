@@ -41,6 +41,11 @@ class Shape:
         """How many columns a panel has."""
         return self.vectors * self.lanes
 
+    @property
+    def panels_for_one_row(self) -> int:
+        """How many panels a single row must meet at once, not to wait on the latency of sums."""
+        return -(-_FULL_SUMS // self.vectors)
+
     def next_height(self, left: Any) -> Any:
         """How many of the rows that are left the next tile takes. A tile with few sums waits on
         their latency, so the last two tiles share their rows evenly instead."""
@@ -141,16 +146,16 @@ def add_products(
     shape: Shape,
     sums: Registers,
     rows: Sequence[Pointer],
-    panel: Pointer,
+    panels: Sequence[Pointer],
     stride: Dim,
     depth: Dim,
     ahead: Pointer | None = None,
     shares: int = PREFETCH_SHARES,
 ) -> None:
-    """Add the products of `depth` elements of each row with the panel's columns, in order. The
+    """Add the products of `depth` elements of each row with the panels' columns, in order. A
     panel has a row for each word of the depth, and this stride between them.
 
-    Meanwhile, prefetch from `ahead` one share of as many bytes as it reads of the panel.
+    Meanwhile, prefetch from `ahead` one share of as many bytes as it reads of a panel.
     """
     dot, lanes = shape.dot, shape.lanes
 
@@ -159,21 +164,25 @@ def add_products(
             return lang.splat(row[k], lanes)
         return lang.reinterpret(lang.splat(row.of(INT32)[k], lanes), dot.left)
 
-    def right(k: Any, j: int) -> Number:
+    def right(panel: Pointer, k: Any, j: int) -> Number:
         bits = panel.load(k * stride + j * lanes * dot.group, lanes * dot.group)
         if dot.group == 1:
             return arithmetic.from_memory(bits, dot.right, target)
         return lang.reinterpret(bits, dot.right)
 
     def step(k: Any) -> None:
-        columns = [[right(k + n, j) for n in unroll(dot.words)] for j in unroll(shape.vectors)]
+        columns = [
+            [right(panel, k + n, j) for n in unroll(dot.words)]
+            for panel in panels
+            for j in unroll(shape.vectors)
+        ]
         for i, row in enumerate(rows):
             words = [left(row, k + n) for n in unroll(dot.words)]
             for j, column in enumerate(columns):
                 pairs = list(zip(words, column, strict=True))
                 sums[i, j] = dot.add(target.features, sums[i, j], pairs)
 
-    line, size = CACHE_LINE // panel.dtype.itemsize, shape.width * dot.group
+    line, size = CACHE_LINE // dot.right.itemsize, shape.width * dot.group
     count = depth // dot.group
     unrolled = count // dot.unroll * dot.unroll
     for k in range(0, unrolled, dot.unroll):

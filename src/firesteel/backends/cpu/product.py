@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -145,6 +145,11 @@ class _Problem:
         return math.prod(window.size for window, *_ in self.sliding)
 
     @property
+    def is_often_one_row(self) -> bool:
+        """As with a free batch. A row that is certainly alone gets wider panels instead."""
+        return not isinstance(self.rows, int) and symbolic.hint(self.rows) == 1
+
+    @property
     def is_padded(self) -> bool:
         return any(w.before != 0 or w.after != 0 for w, *_ in self.sliding)
 
@@ -215,6 +220,8 @@ def _generate(p: _Problem, target: Target) -> Dim:
     else:
         tiles = _STREAMING_ROWS // p.tile.rows
     task_panels = max(_TASK_CYCLES // (tile_cycles * tiles), 1)
+    if p.is_often_one_row:
+        task_panels += -task_panels % p.tile.panels_for_one_row
     slices = max(tile_cycles * tiles // (2 * _TASK_CYCLES), 1)
     _tasks(p, Scope(target), _Blocking(tiles, task_panels, slices, is_resident))
     return p.batches * (p.rows + 4) * p.columns * (p.depth * p.taps + 8) // per_cycle
@@ -257,7 +264,12 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
             (low + (high - low) * here.size(piece + n) // slices) * tile.rows for n in (0, 1)
         )
         start = lang.number(here.size(stretch * blocking.panels))
-        for which_panel in range(start, lang.minimum(start + blocking.panels, panels)):
+        last = lang.minimum(start + blocking.panels, panels)
+        if p.is_often_one_row:
+            while (lang.number(p.rows) == 1) & (start + tile.panels_for_one_row <= last):
+                _one_row(p, here.at({row: 0}), table, panel, start)
+                start += tile.panels_for_one_row
+        for which_panel in range(start, last):
             offset = here.at({panel: which_panel}).size(p.panel_offset)
             weights = buffer(p.right.slot, p.right.dtype) + offset
             share, top, stop = 0, begin, lang.minimum(end, p.rows)
@@ -275,7 +287,7 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
                         registers,
                         table,
                         top - first,
-                        weights,
+                        [weights],
                         None if blocking.is_resident else ahead,
                     )
 
@@ -288,6 +300,23 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
                     rows = [(here.at({row: top + n}), (sums + n * tile.width).load) for n in some]
                     p.epilogue.finish(rows, column, tile.width)
                 top += count
+
+
+@kernel
+def _one_row(p: _Problem, scope: Scope, table: _RowTable, panel: Dim, first: Any) -> None:
+    """The only row by several panels, with each sum in the same order as in any other tile."""
+    count, width = p.tile.panels_for_one_row, p.tile.width
+    wide = replace(p.tile, rows=1, vectors=count * p.tile.vectors)
+    sums = lang.local(wide.dot.sums, wide.width)
+    start = buffer(p.right.slot, p.right.dtype) + scope.at({panel: first}).size(p.panel_offset)
+    weights = [start + n * p.right.strides[-3] for n in unroll(count)]
+
+    def accumulate(registers: Registers) -> None:
+        _over_taps(scope.target, p, registers, table, 0, weights, None)
+
+    microkernel.multiply(wide, [1], 1, accumulate, sums, wide.width)
+    for n in range(count):
+        p.epilogue.finish([(scope, (sums + n * width).load)], (first + n) * width, width)
 
 
 class _RowTable:
@@ -337,7 +366,7 @@ def _over_taps(
     sums: Registers,
     table: _RowTable,
     top: Any,
-    weights: Pointer,
+    weights: Sequence[Pointer],
     ahead: Pointer | None,
 ) -> None:
     dtype, stride = table.zeros.dtype, p.right.strides[-2]
@@ -360,5 +389,5 @@ def _over_taps(
         further = (
             None if ahead is None else ahead + number * (p.depth * p.tile.width // PREFETCH_SHARES)
         )
-        panel = weights + number * (p.depth // p.tile.dot.group * stride)
-        microkernel.add_products(target, p.tile, sums, rows, panel, stride, p.depth, further)
+        panels = [first + number * (p.depth // p.tile.dot.group * stride) for first in weights]
+        microkernel.add_products(target, p.tile, sums, rows, panels, stride, p.depth, further)

@@ -217,7 +217,7 @@ class _Generator:
                         tile,
                         sums,
                         rows,
-                        weights,
+                        [weights],
                         tile.width * tile.dot.group,
                         self.channels,
                         ahead,
