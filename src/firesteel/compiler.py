@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from os import PathLike
@@ -123,7 +124,8 @@ def _compile(
         programs.append(program)
         sections.update({f"{program.target}/{name}": part for name, part in parts.items()})
         if scheme.asked:
-            for line in _effects(graph, scheme, backend, program.target):
+            census = scheme.census(graph, wishes(backend, request.refittable))
+            for line in _effects(census, backend, program.target):
                 report(line)
     progress("packing weights", 0, 1)
     (inputs, outputs), proved = specs(network), batchings(network.graph, request.refittable)
@@ -182,7 +184,7 @@ def prepared(
     graph = network.graph
     # A GPU has no faster way to multiply bytes than as floats.
     if all(isinstance(backend, CpuBackend) for backend in backends):
-        graph = prequantized.integer_products(graph, wishes(backends[0]).gains)
+        graph = prequantized.integer_products(graph, wishes(backends[0], request.refittable).gains)
     graph = _checked(recipes.settle(graph, request.refittable))
     graph = passes.optimize(graph, request.options.skip_passes, request.options.enable_passes)
     asked = request.precision, request.layers, request.calibration
@@ -196,13 +198,15 @@ def _lowered(graph: Graph, scheme: quantize.Scheme, backend: Backend, request: R
 def wishes(backend: Backend, refittable: bool = False) -> quantize.Target:
     if not isinstance(backend, CpuBackend):
         return quantize.Target(regroup=backend.regroup)
-    # Weights that may change never take the route whose sums are short.
-    words = 0 if refittable else backend.short_sum_words
-    return quantize.Target(backend.keeps_float, words, backend.regroup)
+    if not refittable:
+        return quantize.Target(backend.keeps_float, backend.short_sum_words, backend.regroup)
+    # Weights that may change take only the kernels that are exact for any, which are int16's.
+    return quantize.Target(
+        lambda conv, x, w, _: backend.keeps_float(conv, x, w, "int16"), 0, backend.regroup
+    )
 
 
-def _effects(graph: Graph, scheme: quantize.Scheme, backend: Backend, name: str) -> Iterator[str]:
-    census = scheme.census(graph, wishes(backend))
+def _effects(census: Counter[str], backend: Backend, name: str) -> Iterator[str]:
     counts = [f"{n} in {'fp32' if mode == 'model' else mode}" for mode, n in census.most_common()]
     yield f"float32 products on {name}: {', '.join(counts) or 'none'}"
     for mode in dict.fromkeys(mode.removeprefix("all-") for mode in census if mode != "model"):

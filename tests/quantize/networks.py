@@ -86,7 +86,7 @@ CASES = {
 }
 # The least shows that the precision did drop.
 ERRORS = {"model": (0, 2e-6), "fp16": (2e-5, 2e-3), "bf16": (2e-4, 2e-2)}
-ERRORS |= {"int16": (1e-5, 5e-4), "int8": (1e-3, 4e-2)}
+INTEGER_ERRORS = {"int16": (1e-5, 5e-4), "int8": (1e-3, 4e-2)}
 
 
 def chain(width=32):

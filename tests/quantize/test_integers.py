@@ -18,7 +18,7 @@ def test_networks_stay_close(name, precision):
     make, inputs = networks.CASES[name]
     calibration = [inputs(8)] if precision == "int8" else None
     engine = fs.build(make(), precision=precision, calibration=calibration)
-    least, most = networks.ERRORS[precision]
+    least, most = networks.INTEGER_ERRORS[precision]
     assert least < networks.error(engine, make(), inputs(2)) < most
 
 
@@ -113,7 +113,7 @@ def test_refit(precision):
     model, sample = networks.residual_network(), {"x": random(8, 3, 20, 20)}
     calibration = [sample] if precision == "int8" else None
     engine = fs.build(model, precision=precision, calibration=calibration, refittable=True)
-    most = networks.ERRORS[precision.removeprefix("all-")][1]
+    most = (networks.ERRORS | networks.INTEGER_ERRORS)[precision.removeprefix("all-")][1]
     assert networks.error(engine, model, sample) < most
     for tensor in model.graph.initializer:
         # The calibrated ranges stay, so only the last layer may change beyond recognition.

@@ -65,7 +65,7 @@ class Calibrator:
 
 
 def sites(graph: Graph) -> list[list[Node]]:
-    """The products that read each activation. Branches and loops are left out."""
+    """The products that read each activation, outside branches and loops."""
     found: dict[tuple[Value, int], list[Node]] = {}
     for node in filter(products.has_weights, graph.nodes):
         x = node.inputs[0]
@@ -74,7 +74,7 @@ def sites(graph: Graph) -> list[list[Node]]:
 
 
 def activations(graph: Graph, readers: Sequence[Node], first: Sequence[Value] = ()) -> Graph:
-    """The graph that gives some values, and then what each product reads, with the channels last."""
+    """The graph that gives some values, and then each reader's activation with channels last."""
     with building(Graph(graph.inputs, list(graph.nodes), list(first))) as watched:
         for node in readers:
             x = node.inputs[0]
@@ -85,7 +85,7 @@ def activations(graph: Graph, readers: Sequence[Node], first: Sequence[Value] = 
 def calibrate(graph: Graph, model: str, calibrator: Calibrator, host: Host) -> dict[str, Encoding]:
     """The encoding of each product's activation, by its name. `model` is the fingerprint."""
     groups, path = sites(graph), calibrator.cache
-    if path is not None and (calibrator.data is None or Path(path).exists()):
+    if path is not None and (calibrator.data is None or os.access(path, os.F_OK)):
         channels = {n.source.name: _channels(n) for nodes in groups for n in nodes}
         settings, encodings = cache.read(path, model, channels)
         is_current = settings == calibrator.settings and isinstance(calibrator.method, str)

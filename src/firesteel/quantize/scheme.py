@@ -25,15 +25,17 @@ _HALVES = {"float16": ("fp16", ALL_FP16), "bfloat16": ("bf16",)}
 class Target:
     """What a back end wants of the products that it is given."""
 
-    # Whether float32 is the faster way to do a convolution of an input with weights.
-    keeps_float: Callable[[Conv, Shape, Shape], bool] = lambda conv, x, w: False
+    # Whether float32 is faster than a precision, for a convolution of an input with weights.
+    keeps_float: Callable[[Conv, Shape, Shape, str], bool] = lambda *_: False
     # For how many words of four bytes the products of int8 are summed in 16 bits, if at all.
     short_sum_words: int = 0
     # Rewrites that it makes while the floats still have the model's types.
     regroup: Callable[[Graph], Graph] = lambda graph: graph
 
-    def gains(self, primitive: Primitive, x: Value, w: Value) -> bool:
-        return not isinstance(primitive, Conv) or not self.keeps_float(primitive, x.shape, w.shape)
+    def gains(self, primitive: Primitive, x: Value, w: Value, precision: str = "int8") -> bool:
+        if not isinstance(primitive, Conv):
+            return True
+        return not self.keeps_float(primitive, x.shape, w.shape, precision)
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,14 @@ class Scheme:
             return precision
         if not products.has_weights(node):
             return MODEL
-        if node.source not in self.exceptions and not target.gains(node.primitive, *node.inputs):
-            return MODEL
-        depth = products.depth(node.primitive, node.inputs[1])
-        if precision == "int8" and node.source.name in self.encodings and depth <= int8.MAX_DEPTH:
-            return precision
-        return "int16" if depth <= int16.MAX_DEPTH else MODEL
+        (x, w), primitive = node.inputs, node.primitive
+        depth = products.depth(primitive, w)
+        if node.source.name not in self.encodings or depth > int8.MAX_DEPTH:
+            precision = "int16"
+        is_wanted = node.source in self.exceptions or target.gains(primitive, x, w, precision)
+        return (
+            precision if is_wanted and (precision == "int8" or depth <= int16.MAX_DEPTH) else MODEL
+        )
 
     def census(self, graph: Graph, target: Target) -> Counter[str]:
         """How many float32 products get each precision."""
