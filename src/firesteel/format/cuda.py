@@ -120,7 +120,8 @@ def to_parts(kernels: Sequence[Kernel]) -> list[bytes]:
 def from_parts(parts: Sequence[Any]) -> list[Kernel]:
     def variant(entry: dict[str, Any]) -> Variant:
         code: dict[str, Any] = {name: bytes(parts[entry[name]]) for name in ("cubin", "ptx")}
-        return Variant(**entry | code | {"maps": [TensorMap(**m) for m in entry["maps"]]})
+        code["maps"] = [TensorMap(**fields) for fields in entry["maps"]]
+        return Variant(**entry | code)
 
     return [
         Kernel(**entry | {"variants": list(map(variant, entry["variants"]))})

@@ -72,7 +72,7 @@ def family(spec: Kernel, settings: Settings) -> Family | None:
             lambda tile, at: tiles.attention_cycles(tile, at, target),
         )
     p, has_cores = product.problem(spec), product.uses_tensor_cores(q.dtype, settings)
-    can_map = not settings.unaligned and any(map(p.matrix, (0, 1)))
+    can_map = not (settings.unaligned or settings.large_tensors) and any(map(p.matrix, (0, 1)))
     columns, depth = (symbolic.bounds(n)[1] for n in (p.columns, p.depth))
     found = tiles.fitting(tiles.for_product(q.dtype, settings), columns, depth, can_map)
     return Family(
