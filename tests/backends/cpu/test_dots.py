@@ -90,7 +90,7 @@ def check(traced, runs, tiles):
     return engine
 
 
-@pytest.mark.parametrize("make", [matmul, convolution])
+@pytest.mark.parametrize("make", [pytest.param(matmul, marks=pytest.mark.heavy), convolution])
 @every_row
 def test_row_of_the_table(tiles, dot, make):
     traced, runs = make(dot)
@@ -114,6 +114,7 @@ def test_llvm_selects_the_instruction(tiles, dot, monkeypatch):
         build(graph.Network(traced, ["y"]), target=tiles)
     register = {16: r"(xmm|v\d)", 32: "ymm", 64: "zmm"}[targets.TARGETS[tiles].vector_bytes]
     assert re.search(rf"{dot.name}\s.*{register}", "".join(listings))
+    assert ("pmaddwd" in "".join(listings)) == dot.name.startswith("pmadd")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,9 @@ def test_sums_are_short_only_if_they_cannot_saturate(word, expected):
     check(traced, [[np.tile(every_extreme, 2)]], "x86-64-v3")
 
 
-@pytest.mark.parametrize("tiles", ["x86-64-v3", "aarch64+dotprod"])
+@pytest.mark.parametrize(
+    "tiles", ["x86-64-v3", pytest.param("aarch64+dotprod", marks=pytest.mark.heavy)]
+)
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 def test_zero_points_and_depths_that_are_not_whole_words(tiles, dtype):
     def products(x, zero):

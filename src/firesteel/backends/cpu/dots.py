@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from firesteel import dtypes, lang
@@ -29,11 +29,14 @@ class Dot:
     right: DType
     sums: DType
     group: int = 1  # How many neighbours along the depth go into one lane: a word of them.
-    add: Add = field(default=_fma, repr=False)
-    speed: float = field(default=1, repr=False)  # In products, against float32 multiply-adds.
+    add: Add = _fma
+    speed: float = 1  # In products, against float32 multiply-adds.
     # If not 0, this many words are summed in 16 bits, which is exact only for some weights.
     short_words: int = 0
-    unroll: int = field(default=4, repr=False)  # Words in one trip of the loop.
+    unroll: int = 4  # Words in one trip of the loop. Where it is 1, more made LLVM spill sums.
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{self.words} x {self.group} {self.right.name}]"
 
     @property
     def words(self) -> int:
@@ -66,7 +69,6 @@ def _pmaddubsw(features: Collection[str], sums: Number, pairs: Pairs) -> Number:
 _BFLOAT16 = dtypes.of("bfloat16")
 
 FMA = plain(FLOAT32)
-# If these two are unrolled, LLVM regroups their additions and spills the sums.
 PMADDWD = Dot("pmaddwd", INT16, INT16, INT32, 2, _pmaddwd, 1.5, unroll=1)
 PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 1.9, short_words=1, unroll=1)
 # Widening half as often leaves more of the multipliers' time for products.
@@ -74,5 +76,5 @@ PMADDUBSW_TWICE = Dot("pmaddubsw", UINT8, INT8, INT32, 4, _pmaddubsw, 2.3, short
 VPDPWSSD = Dot("vpdpwssd", INT16, INT16, INT32, 2, _single(instructions.vpdpwssd), 2)
 VPDPBUSD = Dot("vpdpbusd", UINT8, INT8, INT32, 4, _single(instructions.vpdpbusd), 4)
 VDPBF16PS = Dot("vdpbf16ps", _BFLOAT16, _BFLOAT16, FLOAT32, 2, _single(instructions.vdpbf16ps), 2)
-SMLAL = Dot("smlal", INT16, INT16, INT32)
-SDOT = Dot("sdot", INT8, INT8, INT32, 4, _single(instructions.sdot), 4)
+SMLAL = Dot("smlal", INT16, INT16, INT32, unroll=1)
+SDOT = Dot("sdot", INT8, INT8, INT32, 4, _single(instructions.sdot), 4, unroll=1)

@@ -41,9 +41,12 @@ class Target:
 
     @property
     def machine(self) -> Machine:
-        cpu = self.name.partition("+")[0] if self.architecture == "x86_64" else "generic"
+        triple = f"{self.architecture}-unknown-linux-gnu"
         features = ",".join(f"+{feature}" for feature in self.features)
-        return f"{self.architecture}-unknown-linux-gnu", cpu, features
+        if self.architecture != "x86_64":
+            return triple, "generic", features
+        # Without that hint, LLVM splits most of a tile's vpdpwssd into two instructions.
+        return triple, self.name.partition("+")[0], f"{features},+fast-dpwssd"
 
     def fastest(self, weights: np.dtype) -> Dot:
         """The best way to multiply by int8 or int16 weights, if their values allow it."""
