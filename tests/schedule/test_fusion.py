@@ -59,6 +59,14 @@ def test_bias_activation_residual_and_layout_are_the_products_epilogue():
     assert kernels(body, graphs.random(2, 7, 32)) == ["packedmatmul"]
 
 
+def test_an_epilogue_may_look_its_own_sums_up_in_a_table():
+    def body(x):
+        sums = x @ ops.constant(np.ones((3, 19), np.int64))
+        return ops.take(weight(50), sums)
+
+    assert kernels(body, np.arange(12).reshape(4, 3)) == ["packedmatmul"]
+
+
 def test_channels_stay_last_between_convolutions():
     def body(x):
         a = ops.relu(ops.conv(x, weight(16, 16, 3, 3), [Window(3, 2, 1, 1, 1)] * 2))

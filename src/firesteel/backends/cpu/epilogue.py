@@ -28,6 +28,7 @@ class Epilogue:
         self.place, self.value = terms.substitute([spec.place, spec.value], changes)
         self.column, self.lanes = column, lanes
         self.parts = unmasked([self.value], lambda term: term.kind != "apply")
+        self.results = [term for term in terms.walk([self.value]) if term.kind == "argument"]
         self.chains = _CHAINS if cost(self.parts) >= _LONG_CHAIN else 1
 
     def rows_at_once(self, width: int) -> int:
@@ -58,10 +59,10 @@ class Epilogue:
         """Join the vectors into one, which the code generator splits again, but interleaved."""
         scopes, lanes = [scope for scope, _ in vectors], vectors[0][1].lanes
         wide = Scope(scopes[0].target)
+        for scope, sums in vectors:  # An index may come from the sums too.
+            scope.values.update(dict.fromkeys(self.results, sums))
         for term in self.parts:
-            if term.kind == "argument":
-                wide.values[term] = lang.join([sums for _, sums in vectors])
-            elif term.kind not in ("apply", "constant"):
+            if term.kind not in ("apply", "constant"):
                 wide.values[term] = lang.join([lang.splat(s.value(term), lanes) for s in scopes])
         result = lang.splat(wide.value(self.value), lanes * len(scopes))
         for n, scope in enumerate(scopes):
