@@ -90,7 +90,7 @@ def load_onnxruntime(path: Path, inputs: models.Inputs, threads: int) -> Run:
     return lambda: session.run(None, inputs)
 
 
-def load_openvino(path: Path, inputs: models.Inputs, threads: int) -> Run:
+def load_openvino(path: Path, inputs: models.Inputs, threads: int, precision: str = "f32") -> Run:
     """Compile for these exact shapes, where OpenVINO is at its fastest."""
     sys.modules["openvino_telemetry"] = None  # Where it is installed, importing it now fails.
     import openvino
@@ -99,7 +99,7 @@ def load_openvino(path: Path, inputs: models.Inputs, threads: int) -> Run:
     model = core.read_model(path)
     model.reshape({key: openvino.PartialShape(list(value.shape)) for key, value in inputs.items()})
     config = {
-        "INFERENCE_PRECISION_HINT": "f32",  # The default is bf16 where the CPU has it.
+        "INFERENCE_PRECISION_HINT": precision,  # The default is bf16 where the CPU has it.
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
