@@ -19,25 +19,26 @@ CACHE = Path("~/.cache/firesteel/models").expanduser()
 
 
 def kernels(engine, tmp_path):
-    """Each variant, and its machine code as text."""
+    """Each variant, the length of its result's rows, and its machine code as text."""
     import triton
 
     (program,) = engine.image.manifest.programs
-    for kernel in cuda.from_parts(engine.image.parts(f"{program.target}/kernels")):
+    lengths = {x.kernel: int(re.findall(r"\d+", x.result)[-1]) for x in program.launches}
+    for n, kernel in enumerate(cuda.from_parts(engine.image.parts(f"{program.target}/kernels"))):
         for variant in kernel.variants:
             (file := tmp_path / "kernel.cubin").write_bytes(variant.cubin)
             command = [triton.knobs.nvidia.nvdisasm.path, "-c", file]
-            yield variant, subprocess.check_output(command, text=True)
+            yield variant, lengths[n], subprocess.check_output(command, text=True)
 
 
 def check(engine, tmp_path, is_half, tf32=False):
     products = 0
-    for variant, code in kernels(engine, tmp_path):
+    for variant, length, code in kernels(engine, tmp_path):
         uses_tensor_cores = bool(re.search(r"\bHG?MMA\b", code))
         is_product = variant.name in ("tiledmatmul", "tiledconv", "flashattention")
         assert uses_tensor_cores == (is_product and (is_half or tf32)), variant.tile
         assert bool(variant.ptx) != variant.starts_early
-        if is_product or variant.name == "reduce":
+        if is_product or (variant.name == "reduce" and length % 8 == 0):
             assert re.search(r"\b(LDG|LDGSTS)\.E[.\w]*\.(64|128)\b|UTMALDG", code), variant.tile
         products += is_product
     assert products >= 4

@@ -39,7 +39,11 @@ def _lower(settings: Settings, primitive: Primitive, *inputs: Value) -> Value | 
     if b.shape[-1] == 1:
         products = ops.widen(a)[..., None] * ops.widen(b)[..., None, :, :]
         return ops.cast(ops.reduce_sum(products, -2), dtype)
-    return emit(TiledMatMul(None if b.data is None else -2 if along_depth else -1), a, b)
+    if b.data is not None:
+        return emit(TiledMatMul(-2 if along_depth else -1), a, b)
+    # Rows of a ragged length are unaligned, as those of transposed keys would be.
+    is_ragged = along_depth and b.shape[-1] % 8 != 0 and b.shape[-2] % 8 == 0
+    return emit(TiledMatMul(-2 if is_ragged else None), a, b)
 
 
 def _conv(conv: Conv, x: Value, w: Value, along_depth: bool) -> Value:
