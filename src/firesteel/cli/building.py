@@ -72,7 +72,8 @@ class Recipe:
             "--target",
             "TARGET",
             _COMPILING,
-            "host (the default), x86-64-v2, x86-64-v3, x86-64-v4, aarch64, cuda or cuda:sm_90.",
+            "host (the default), x86-64-v2, x86-64-v3, x86-64-v4, aarch64, cuda or cuda:sm_90. "
+            "Some CPU targets take +vnni, +bf16 or +dotprod.",
         ),
     ] = None
     is_refittable: Annotated[
