@@ -38,7 +38,10 @@ def check(engine, tmp_path, is_half, tf32=False):
         is_product = variant.name in ("tiledmatmul", "tiledconv", "flashattention")
         assert uses_tensor_cores == (is_product and (is_half or tf32)), variant.tile
         assert bool(variant.ptx) != variant.starts_early
-        if is_product or (variant.name == "reduce" and length % 8 == 0):
+        # Rows of a ragged length are unaligned.
+        if variant.name == "tiledconv" or (
+            length % 8 == 0 and (is_product or variant.name == "reduce")
+        ):
             assert re.search(r"\b(LDG|LDGSTS)\.E[.\w]*\.(64|128)\b|UTMALDG", code), variant.tile
         products += is_product
     assert products >= 4
