@@ -141,12 +141,14 @@ def rough_exp(x):
 
 @triton.jit
 def rough_erf(x):
-    """Within 1e-6: 1 - 2**p(|x|), with p fitted up to 4, where erf is 1 in float32."""
+    """Within 1e-6: 1 - 2**p(|x|), with p fitted up to 4, where erf is 1 in float32. The fit is
+    closest in the tails, where GELU takes the difference from 1."""
     size = min(tl.abs(x), 4.0)
-    p = tl.fma(size, -0.0029441582, 0.029590042)
-    p = tl.fma(p, size, -0.14866564)
-    p = tl.fma(p, size, -0.91850936)
-    p = tl.fma(p, size, -1.627889)
+    p = tl.fma(size, 0.0002444453, -0.0041813613)
+    p = tl.fma(p, size, 0.031821415)
+    p = tl.fma(p, size, -0.15041138)
+    p = tl.fma(p, size, -0.9179405)
+    p = tl.fma(p, size, -1.6279466)
     result = (1.0 - exp2(p * size)).to(tl.uint32, bitcast=True)
     return (result | x.to(tl.uint32, bitcast=True) & 0x80000000).to(tl.float32, bitcast=True)
 
