@@ -156,6 +156,7 @@ def test_a_signal_at_any_moment_of_a_submit_leaves_its_stream_working(tmp_path, 
                     engine.submit(x[:1], stream=stream).result()
             except KeyboardInterrupt:
                 stream.synchronize(30)
+        assert engine._budget is None or all(owner.done() for owner in engine._budget._asked)
     """
     assert python(tmp_path, script, mlp=mlp()) == ""
 

@@ -6,7 +6,6 @@ import operator
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -153,11 +152,18 @@ class Engine:
         placement = self._placement or self._placed()
         if self._budget is None and tracing.profiler is None:
             return placement.run(inputs, out, workspace, future)
-        with tracing.span("run"), ExitStack() as stack:
-            if self._budget is not None:
-                self._budget.take(size := placement.footprint(inputs))
-                stack.callback(self._budget.give_back, size)
-            return placement.run(inputs, out, workspace, future)
+        with tracing.span("run"):
+            if (budget := self._budget) is None:
+                return placement.run(inputs, out, workspace, future)
+            owner = object()
+            try:  # Not `finally`, since Ctrl-C could land on the call in it.
+                budget.take(owner, placement.footprint(inputs))
+                outputs = placement.run(inputs, out, workspace, future)
+                budget.give_back(owner)
+            except BaseException:
+                budget.give_back(owner)
+                raise
+            return outputs
 
     def submit(
         self,
@@ -189,14 +195,17 @@ class Engine:
 
         if (budget := self._budget) is None:
             return stream.enqueue(future, "run", work)
+        # It is the first callback, so one of the caller's can submit more without waiting on this.
+        future.add_done_callback(budget.give_back)
         try:
-            budget.take(size := self._placed().footprint(inputs))
+            budget.take(future, self._placed().footprint(inputs))
+            return stream.enqueue(future, "run", work)
         except Error as error:
             future.set_exception(error)
             return future
-        # It is the first callback, so one of the caller's can submit more without waiting on this.
-        future.add_done_callback(lambda _: budget.give_back(size))
-        return stream.enqueue(future, "run", work)
+        except BaseException:
+            future.cancel()
+            raise
 
     def _shapes(self, given: Any) -> Shapes:
         shapes = []
