@@ -103,4 +103,10 @@ class CompilerError(Error):
     code = 17
 
 
+class MissingExtraError(Error):
+    """An optional package is not installed."""
+
+    code = 18
+
+
 BY_CODE = {Error.code: Error} | {kind.code: kind for kind in Error.__subclasses__()}
