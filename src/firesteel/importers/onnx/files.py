@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from firesteel.errors import FileError, ModelError, OptionError
+from firesteel.importers.formats import refuse_foreign
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -29,7 +30,10 @@ def load(model: Model) -> tuple[ir.Model, Path | None]:
         except OSError as error:
             raise FileError(f"cannot read {what}: {error.strerror}") from None
     else:
-        raise OptionError(f"a model is a path, bytes or a ModelProto, not {type(model).__name__}")
+        raise OptionError(
+            "a model is a path, bytes or a ModelProto, or an object of PyTorch, TensorFlow or "
+            f"Keras, not {type(model).__name__}"
+        )
     # Protobuf takes an empty file, and one that is cut between two fields, for a valid message.
     if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
         raise ModelError(f"{what} is not a whole ONNX model: it has no outputs or no opset")
@@ -61,8 +65,7 @@ def _name_constants_apart(main: ir.Graph) -> None:
 
 
 def _parse(data: bytes, what: str) -> onnx.ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{what} is a Git LFS pointer, not the model. Run `git lfs pull`")
+    refuse_foreign(data, what)
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:
