@@ -52,7 +52,7 @@ from firesteel.ops.indexing import (
     take_along_axis,
     take_unchecked,
 )
-from firesteel.ops.linear import conv, conv_transpose, matmul
+from firesteel.ops.products import conv, conv_transpose, matmul
 from firesteel.ops.reductions import (
     arg_extreme,
     argsort,

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from firesteel.graph import Value
-from firesteel.ops import elementwise, linear, views
+from firesteel.ops import elementwise, products, views
 from firesteel.ops.elementwise import apply
 
 _BINARY: dict[str, Callable[[Any, Any], Value]] = {
@@ -14,7 +14,7 @@ _BINARY: dict[str, Callable[[Any, Any], Value]] = {
     "floordiv": elementwise.floor_divide,
     "mod": elementwise.mod,
     "pow": elementwise.power,
-    "matmul": linear.matmul,
+    "matmul": products.matmul,
     "lshift": partial(apply, "shift_left"),
     "rshift": partial(apply, "shift_right"),
 }

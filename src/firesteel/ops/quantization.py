@@ -10,7 +10,7 @@ from firesteel import dtypes, symbolic
 from firesteel.dtypes import FLOAT32, INT32, UINT8, DType
 from firesteel.errors import ModelError, ShapeError
 from firesteel.graph import Value, builder
-from firesteel.ops import linear, narrow_types, reductions, views
+from firesteel.ops import narrow_types, products, reductions, views
 from firesteel.ops.elementwise import cast, clip, equal, maximum, minimum, rint, where
 from firesteel.symbolic import Dim
 
@@ -96,7 +96,7 @@ def of_columns(parameter: Value) -> Value:
 
 def matmul(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
     """The product of two quantized matrices, in units of the product of their scales."""
-    return linear.matmul(
+    return products.matmul(
         centre(a, None if a_zero is None else of_rows(a_zero)),
         centre(b, None if b_zero is None else of_columns(b_zero)),
     )

@@ -12,7 +12,7 @@ from firesteel.graph.core import VALUE
 from firesteel.importers.onnx.attention import append_to_cache, rotary_embedding
 from firesteel.importers.onnx.microsoft_quantized import matmul_integer_to_float, microsoft
 from firesteel.importers.onnx.operands import invalid
-from firesteel.ops import attention
+from firesteel.ops import heads as attention
 from firesteel.symbolic import Dim, Shape
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from firesteel import dtypes, symbolic
 from firesteel.errors import ShapeError
 from firesteel.graph import Value, builder
-from firesteel.ops import linear, reductions, views
+from firesteel.ops import products, reductions, views
 from firesteel.ops.elementwise import cast, is_nan, sqrt, tanh, where, widen
 from firesteel.ops.sizes import arange, from_sizes, require
 from firesteel.symbolic import Dim, Shape
@@ -122,7 +122,7 @@ def attend(
     weights = cast(weights, v.dtype)
     if may_see_nothing:
         weights = where(is_nan(weights), 0, weights)
-    stages = (linear.matmul(weights, v), scaled, capped, masked, weights)
+    stages = (products.matmul(weights, v), scaled, capped, masked, weights)
     return Attended(*(ungrouped(cast(stage, q.dtype)) for stage in stages))
 
 
@@ -132,8 +132,8 @@ def _scaled_products(q: Value, k: Value, scale: float | None) -> Value:
     k = views.move_axis(k, -1, -2)
     if q.dtype == dtypes.FLOAT16:
         # The product is rounded to float16, which it may overflow unless it is scaled first.
-        return widen(linear.matmul(cast(widen(q) * factor, q.dtype), k))
-    return widen(linear.matmul(q, k)) * factor
+        return widen(products.matmul(cast(widen(q) * factor, q.dtype), k))
+    return widen(products.matmul(q, k)) * factor
 
 
 def rotate(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
