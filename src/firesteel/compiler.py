@@ -21,7 +21,7 @@ from firesteel.format import container
 from firesteel.format.manifest import Manifest, Program, TensorSpec
 from firesteel.graph import Graph, Network, Value, recipes
 from firesteel.graph.control import HostCall
-from firesteel.importers.onnx import read
+from firesteel.importers import read
 from firesteel.importers.onnx import weights as onnx_weights
 from firesteel.passes.batching import batchings
 from firesteel.quantize import prequantized

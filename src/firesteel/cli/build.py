@@ -31,7 +31,11 @@ def command(
         raise ModelError(f"{str(model)!r} is already an engine. Give the model that it came from")
     if output.suffix.lower() == ".onnx":
         raise FileError(f"an engine is not an ONNX file: give {str(output)!r} another ending")
-    if model.is_file() and output.is_file() and not description.is_engine(output):
+    if (
+        (model.is_file() or model.is_dir())
+        and output.is_file()
+        and not description.is_engine(output)
+    ):
         check_destination(output, _weight_files(model))
     effects: list[str] = []
     engine = recipe.build(model, effects.append)
@@ -50,8 +54,11 @@ def _weight_files(model: Path) -> set[Path]:
     """The files beside a model that are part of it."""
     import onnx_ir as ir
 
+    from firesteel.importers import formats
     from firesteel.importers.onnx import files
 
+    if formats.recognize(model) is not formats.Format.ONNX:
+        return set(formats.companions(model))
     graphs = list(files.load(model)[0].graphs())
     tensors = [value.const_value for graph in graphs for value in graph.initializers.values()]
     tensors += [a.value for graph in graphs for node in graph for a in node.attributes.values()]

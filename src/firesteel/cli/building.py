@@ -23,8 +23,8 @@ def _repeated(name: str, metavar: str, panel: str, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=f"{text} Repeatable.", rich_help_panel=panel)
 
 
-def _single(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=_PRECISION)
+def _single(name: str, metavar: str, text: str, panel: str = _PRECISION) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel)
 
 
 def _flag(name: str, panel: str, text: str) -> Any:
@@ -65,6 +65,13 @@ class Recipe:
     ] = None
     cut_outputs: Annotated[
         _Texts, _repeated("--cut-output", "TENSOR", _READING, "End at this tensor.")
+    ] = None
+    weights: Annotated[
+        Path | None,
+        _single("--weights", "FILE", "A .caffemodel that is not beside its prototxt.", _READING),
+    ] = None
+    signature: Annotated[
+        str | None, _single("--signature", "NAME", "Which of a SavedModel's to read.", _READING)
     ] = None
     targets: Annotated[
         _Texts,
@@ -198,6 +205,8 @@ class Recipe:
             "constants": self.pinned(),
             "inputs": self.cut_inputs or None,
             "outputs": self.cut_outputs or None,
+            "weights": self.weights,
+            "signature": self.signature,
         }
 
     def compiling(self) -> dict[str, Any]:
@@ -248,7 +257,7 @@ class Recipe:
 
     def files(self) -> list[Path]:
         """Those that it reads, which no output may replace."""
-        own = (self.layer_file, self.calibration_cache, self.calibration_data)
+        own = (self.weights, self.layer_file, self.calibration_cache, self.calibration_data)
         return [*values.paths(self.pins()), *filter(None, own)]
 
     def build(self, model: Path, report: Callable[[str], object] = str) -> "fs.Engine":

@@ -88,14 +88,16 @@ def command(
     assignments = list(map(values.assignment, inputs or ()))
     if description.is_engine(model):
         raise fs.OptionError(f"{str(model)!r} is an engine. Give its model first, and then it")
-    if path is not None and not dataclasses.replace(recipe, constants=None).is_default:
+    rest = dataclasses.replace(recipe, constants=None, weights=None, signature=None)
+    if path is not None and not rest.is_default:
         raise fs.OptionError(
             "the engine is already built, so of the options for reading and compiling only "
             "--constant applies. For the size of an input, use --size"
         )
     engine = fs.load(path or recipe.build(model), device=device, threads=threads)
     sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))
-    expected = reference.outputs(model, recipe.pinned() | sample.inputs, list(sample.outputs))
+    original = reference.as_onnx(model, recipe.reading(), sample.inputs, list(sample.outputs))
+    expected = reference.outputs(original, recipe.pinned() | sample.inputs, list(sample.outputs))
     rows, precisions = [], [recipe.precision, *recipe.compiling()["layers"].values()]
     for spec, theirs in zip(engine.outputs, expected, strict=True):
         usual = max(_TOLERANCES.get(name, _USUAL) for name in (spec.dtype.name, *precisions))

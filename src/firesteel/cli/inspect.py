@@ -19,7 +19,7 @@ _METADATA_SHOWN = 100
 @takes_recipe
 def command(
     recipe: Recipe,
-    path: Annotated[Path, typer.Argument(metavar="FILE", help="An engine or an ONNX model.")],
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="An engine or a model.")],
     lists_kernels: Annotated[
         bool,
         typer.Option(

@@ -9,7 +9,12 @@ import typer
 from firesteel.errors import OptionError
 
 EnginePath = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine file.")]
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx, .pb, .keras, .prototxt or .pt2 file, or a SavedModel."
+    ),
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(

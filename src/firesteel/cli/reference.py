@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from firesteel import errors
+from firesteel import errors, importers
+from firesteel.importers.formats import Format, recognize
 from firesteel.importers.onnx import files, read
 
 
@@ -25,9 +26,20 @@ def onnxruntime() -> ModuleType:
     return onnxruntime
 
 
-def outputs(path: Path, inputs: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
+def as_onnx(
+    path: Path, reading: Mapping[str, Any], inputs: Mapping[str, Any], names: Sequence[str]
+) -> files.Model:
+    """An ONNX file as it is, or else the translation of the part from `inputs` to `names`."""
+    if recognize(path) is Format.ONNX:
+        return path
+    shapes = {name: np.shape(array) for name, array in inputs.items()}
+    part = {"inputs": list(inputs), "outputs": names, "shapes": shapes}
+    return importers.read(path, **{**reading, **part}).origin
+
+
+def outputs(given: files.Model, inputs: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     """The tensors `names`. Any tensor of the model may be among them, or among `inputs`."""
-    runtime, (model, _) = onnxruntime(), files.load(path)
+    runtime, (model, path) = onnxruntime(), files.load(given)
     graph = model.graph
     tensors = ir.convenience.create_value_mapping(graph)
     if unknown := [name for name in (*inputs, *names) if name not in tensors]:
@@ -36,13 +48,15 @@ def outputs(path: Path, inputs: Mapping[str, Any], names: Sequence[str]) -> list
     # Its optimizer has bugs of its own, and changes the arithmetic of quantized models.
     settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = 4
-    source: Path | bytes = path
+    source: Path | bytes | None = path
     own = {value.name for value in graph.inputs if value.const_value is None}
-    if own != set(inputs) or not set(names) <= {value.name for value in graph.outputs}:
-        _cut(model, path, [tensors[name] for name in inputs], [tensors[name] for name in names])
+    is_whole = own == set(inputs) and set(names) <= {value.name for value in graph.outputs}
+    if not (is_whole and path):
+        _cut(model, given, [tensors[name] for name in inputs], [tensors[name] for name in names])
         source = ir.to_proto(model).SerializeToString()
+    if path and not is_whole:
         folder = "session.model_external_initializers_file_folder_path"
-        settings.add_session_config_entry(folder, str(path.absolute().parent))
+        settings.add_session_config_entry(folder, str(path.parent))
     feeds = {}
     for value in graph.inputs:
         if value.name and value.name in inputs:
@@ -59,12 +73,14 @@ def outputs(path: Path, inputs: Mapping[str, Any], names: Sequence[str]) -> list
         raise errors.Error(f"ONNX Runtime cannot run the model: {str(error).strip()}") from error
 
 
-def _cut(model: ir.Model, path: Path, starts: Sequence[ir.Value], ends: Sequence[ir.Value]) -> None:
+def _cut(
+    model: ir.Model, given: files.Model, starts: Sequence[ir.Value], ends: Sequence[ir.Value]
+) -> None:
     graph = model.graph
     graph.outputs[:] = ends
     for old in starts:
         if old.producer() is not None or old.is_initializer():
-            new = ir.Value(name=old.name, type=old.type or _inferred_type(path, str(old.name)))
+            new = ir.Value(name=old.name, type=old.type or _inferred_type(given, str(old.name)))
             old.name = f"{old.name} (unused)"
             graph.inputs.append(new)
             ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
@@ -72,8 +88,8 @@ def _cut(model: ir.Model, path: Path, starts: Sequence[ir.Value], ends: Sequence
     graph.inputs[:] = [value for value in graph.inputs if value.uses() or value.is_graph_output()]
 
 
-def _inferred_type(path: Path, name: str) -> ir.TensorType:
-    (value,) = read(path, inputs=[name], outputs=[name]).graph.inputs
+def _inferred_type(model: files.Model, name: str) -> ir.TensorType:
+    (value,) = read(model, inputs=[name], outputs=[name]).graph.inputs
     return ir.TensorType(ir.DataType.from_numpy(value.dtype))
 
 
