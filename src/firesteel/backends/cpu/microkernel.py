@@ -67,8 +67,9 @@ class Shape:
         return sorted(set(some) - {0}) or [1]
 
 
-def choose(target: Target, columns: Dim, rows: Dim = 0, dot: Dot = FMA) -> Shape:
-    """The tile that takes the fewest cycles for a row of this many columns."""
+def choose(target: Target, columns: Dim, dot: Dot = FMA) -> Shape:
+    """The tile that takes the fewest cycles for a row of this many columns. The number of rows has
+    no say, so engines for different shapes pack the same weights, and share them."""
 
     def cycles(shape: Shape) -> float:
         # Two multiply-adds and two loads issue in a cycle, and a sum takes four.
@@ -79,9 +80,6 @@ def choose(target: Target, columns: Dim, rows: Dim = 0, dot: Dot = FMA) -> Shape
 
     tiles, lanes = dict(target.dots).get(dot, target.tiles), target.lanes(dot.sums)
     shapes = [Shape(tile.rows, tile.vectors, lanes, dot) for tile in tiles]
-    if rows in (1, 2) and symbolic.hint(columns) >= _FULL_SUMS * lanes:
-        # So few rows need a wider panel to have enough sums.
-        return Shape(int(rows), _FULL_SUMS // int(rows), lanes, dot)
     best = min(shapes, key=cycles)
     return shapes[0] if cycles(shapes[0]) <= 1.05 * cycles(best) else best
 

@@ -102,7 +102,7 @@ def pack_filters(w: Value, groups: int, tile: Shape) -> Value:
 
 def lower_matmul(a: Value, b: Value, target: Target, dot: Dot) -> Value:
     a, b = _in_whole_words(a, -1, dot), _in_whole_words(b, -2, dot)
-    tile = microkernel.choose(target, b.shape[-1], symbolic.product(a.shape[b.rank - 2 : -1]), dot)
+    tile = microkernel.choose(target, b.shape[-1], dot)
     return emit(PackedMatMul(b.shape[-1], tile), a, microkernel.pack(b, tile.width, dot.group))
 
 
@@ -146,8 +146,8 @@ class _Problem:
 
     @property
     def is_often_one_row(self) -> bool:
-        """As with a free batch. A row that is certainly alone gets wider panels instead."""
-        return not isinstance(self.rows, int) and symbolic.hint(self.rows) == 1
+        """As with a free batch."""
+        return symbolic.hint(self.rows) == 1
 
     @property
     def is_padded(self) -> bool:
