@@ -13,6 +13,8 @@ from tests.cuda import simulator
 def gpu(request):
     """Each test that takes this runs under Triton's interpreter, and again on hardware."""
     if request.param == "real":
+        if simulator.is_loaded():
+            pytest.skip("this process has already loaded the mock driver")
         yield fs.Device("cuda")
     else:
         with simulator.simulated():
@@ -21,4 +23,4 @@ def gpu(request):
 
 @pytest.fixture
 def is_real(gpu):
-    return not isinstance(gpu.gpu, simulator.Gpu)
+    return not simulator.is_loaded()

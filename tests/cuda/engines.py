@@ -17,7 +17,7 @@ def build(traced, target="cuda", **keywords):
 
 def agree(traced, engine, *inputs, tolerance=None):
     """Launch by launch, and on hardware twice more as a graph, which gives the same bits."""
-    runs = 1 if isinstance(engine.device.gpu, simulator.Gpu) else 3
+    runs = 1 if simulator.is_loaded() else 3
     first, *repeats = (list(engine.run(list(inputs)).values()) for _ in range(runs))
     for got, wanted in zip(first, graph.evaluate(traced, inputs), strict=True):
         graphs.assert_same(got, wanted, tolerance or TOLERANCES.get(wanted.dtype.name))

@@ -22,7 +22,7 @@ _DEFAULT_SHARED_BYTES = 48 << 10
 
 
 @functools.cache
-def _api() -> Any:
+def api() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -55,7 +55,7 @@ def _error(name: str) -> Error:
 
 
 def count() -> int:
-    return _checked(_api().cuDeviceGetCount())
+    return _checked(api().cuDeviceGetCount())
 
 
 @functools.cache
@@ -89,13 +89,13 @@ class Gpu:
     """A method that does work must be called inside `with gpu`."""
 
     def __init__(self, index: int) -> None:
-        self.api = api = _api()
-        self._device = _checked(api.cuDeviceGet(index))
-        self.name = _checked(api.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self.api = api()
+        self._device = _checked(self.api.cuDeviceGet(index))
+        self.name = _checked(self.api.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
-        self._stream = api.CUstream(_THREAD_STREAM)
+        self._stream = self.api.CUstream(_THREAD_STREAM)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
