@@ -7,6 +7,7 @@ from typing import Any
 
 from firesteel import dtypes
 from firesteel.graph import Value
+from firesteel.ops import views
 from firesteel.ops.elementwise import (
     cast,
     clip,
@@ -38,7 +39,7 @@ def in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 @in_float32
-def leaky_relu(x: Value, slope: Value | float) -> Value:
+def leaky_relu(x: Value, slope: Value | float = 0.01) -> Value:
     return where(x < 0, x * slope, x)
 
 
@@ -48,13 +49,18 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
 
 
 @in_float32
-def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+def hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
     return clip(x * alpha + beta, 0, 1)
 
 
 @in_float32
 def swish(x: Value, alpha: float = 1.0) -> Value:
     return x * sigmoid(x if alpha == 1 else x * alpha)
+
+
+def silu(x: Value) -> Value:
+    """`x * sigmoid(x)`."""
+    return swish(x)
 
 
 @in_float32
@@ -83,3 +89,29 @@ def mish(x: Value) -> Value:
     grown = exp(minimum(x, _MISH_IS_LINEAR))
     numerator = grown * (grown + 2)
     return x * (numerator / (numerator + 2))
+
+
+def _halves(x: Value, axis: int) -> list[Value]:
+    half = x.shape[views.normalize_axis(axis, x.rank)] // 2
+    return views.split(x, axis, [half, half])
+
+
+@in_float32
+def glu(x: Value, axis: int = -1) -> Value:
+    """The first half of an axis, times the sigmoid of the second."""
+    up, gate = _halves(x, axis)
+    return up * sigmoid(gate)
+
+
+@in_float32
+def swiglu(gate: Value, up: Value | None = None, axis: int = -1) -> Value:
+    """`silu(gate) * up`. One tensor alone holds both along an axis, the gate first."""
+    gate, up = _halves(gate, axis) if up is None else (gate, up)
+    return swish(gate) * widen(up)
+
+
+@in_float32
+def geglu(gate: Value, up: Value | None = None, axis: int = -1, approximate: bool = False) -> Value:
+    """`gelu(gate) * up`. One tensor alone holds both along an axis, the gate first."""
+    gate, up = _halves(gate, axis) if up is None else (gate, up)
+    return gelu(gate, approximate) * widen(up)

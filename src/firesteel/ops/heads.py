@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from firesteel import dtypes, symbolic
-from firesteel.errors import ShapeError
+from firesteel.errors import OptionError, ShapeError
 from firesteel.graph import Value, builder
-from firesteel.ops import products, reductions, views
+from firesteel.ops import elementwise, products, reductions, views
 from firesteel.ops.elementwise import cast, is_nan, sqrt, tanh, where, widen
 from firesteel.ops.sizes import arange, from_sizes, require
 from firesteel.symbolic import Dim, Shape
@@ -31,6 +31,11 @@ def require_rank(x: Value, what: str, *ranks: int) -> None:
         raise builder.failure(ShapeError, message).exception()
 
 
+def require_groups(heads: Dim, shared: Dim) -> None:
+    divides = symbolic.equal(heads % shared, 0) if shared != 0 else 0
+    require(divides, heads, " query heads cannot share ", shared, " key heads")
+
+
 def split_heads(x: Value, heads: int) -> Value:
     """`[batch, tokens, heads * size]` as `[batch, heads, tokens, size]`."""
     require_rank(x, "a tensor of packed heads", 3)
@@ -41,6 +46,8 @@ def split_heads(x: Value, heads: int) -> Value:
 
 
 def merge_heads(x: Value) -> Value:
+    """`[batch, heads, tokens, size]` as `[batch, tokens, heads * size]`."""
+    require_rank(x, "a tensor of heads", 4)
     batch, heads, tokens, size = x.shape
     return views.reshape(views.move_axis(x, 1, 2), (batch, tokens, heads * size))
 
@@ -94,8 +101,7 @@ def attend(
     (batch, heads, queries, size), (_, shared, keys, _) = q.shape, k.shape
     k = views.conform(k, (batch, shared, keys, size), "the key")
     v = views.conform(v, (batch, shared, keys, v.shape[3]), "the value")
-    divides = symbolic.equal(heads % shared, 0) if shared != 0 else 0
-    require(divides, heads, " query heads cannot share ", shared, " key heads")
+    require_groups(heads, shared)
     # With an axis of its own for the group, a shared head is a broadcast and not a division.
     lead: Shape = (batch, heads) if heads == shared else (batch, shared, heads // shared)
 
@@ -124,6 +130,44 @@ def attend(
         weights = where(is_nan(weights), 0, weights)
     stages = (products.matmul(weights, v), scaled, capped, masked, weights)
     return Attended(*(ungrouped(cast(stage, q.dtype)) for stage in stages))
+
+
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> Value:
+    """`softmax(q @ k.T * scale + mask) @ v`, on `[batch, heads, tokens, size]`.
+
+    `k` and `v` may have fewer heads, each shared by neighbouring query heads. A boolean mask is
+    true where a key is seen, and a query that sees none gives zeros. The queries are the last
+    tokens: a `causal` one sees no later key, and one with a `window` no key that far back.
+    """
+    for name, x in (("the query", q), ("the key", k)):
+        require_rank(x, name, 4)
+    if window is not None and window < 1:
+        raise builder.failure(OptionError, f"a window must be positive, not {window}").exception()
+    queries, keys = q.shape[2], k.shape[2]
+    before = None if window is None else window - 1
+    visible = band(queries, keys, keys - queries, before, 0 if causal else None)
+    is_boolean = mask is not None and mask.dtype == dtypes.BOOL
+    return attend(
+        q,
+        k,
+        v,
+        scale=scale,
+        softcap=softcap,
+        bias=None if is_boolean else mask,
+        visible=both(visible, mask) if is_boolean else visible,
+        may_see_nothing=mask is not None
+        or (causal and not symbolic.never_negative(keys - queries)),
+    ).output
 
 
 def _scaled_products(q: Value, k: Value, scale: float | None) -> Value:
@@ -159,3 +203,25 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     turned = cast(part * for_both(cos) + views.flip(part, side) * sines, x.dtype)
     rest = views.narrow(x, -1, 2 * pairs, size - 2 * pairs)
     return views.concat([views.reshape(turned, (*lead, 2 * pairs)), rest], -1)
+
+
+def rotary_tables(positions: Value, size: int, theta: float = 10000.0) -> tuple[Value, Value]:
+    """The float32 cosines and sines that turn `size` elements of a head at these positions."""
+    if size < 2 or size % 2 or not theta > 0:
+        message = f"rotary tables need an even size and a positive theta, not {size} and {theta}"
+        raise builder.failure(OptionError, message).exception()
+    # In float32, as the models were trained.
+    rates = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
+    angles = cast(positions, dtypes.FLOAT32)[..., None] * rates
+    return elementwise.cos(angles), elementwise.sin(angles)
+
+
+def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
+    """Turn the heads of `[batch, heads, tokens, size]` by tables of `[tokens, pairs]`, or of
+    `[batch, tokens, pairs]`. Only a head's first `2 * pairs` elements turn.
+
+    A pair is two neighbours if `interleaved`, and else has one element in each half of those.
+    """
+    require_rank(x, "the input", 4)
+    cos, sin = (table[None] if table.rank == 2 else table for table in (cos, sin))
+    return rotate(x, cos, sin, interleaved)

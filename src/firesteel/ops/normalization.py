@@ -1,0 +1,40 @@
+"""Layer and RMS norm. Statistics of 16-bit floats are computed in float32."""
+
+from typing import Any
+
+from firesteel import dtypes
+from firesteel.errors import ModelError
+from firesteel.graph import Value, builder
+from firesteel.ops import reductions, views
+from firesteel.ops.elementwise import cast, sqrt, tensors, widen
+
+
+def axes_from(axis: int, x: Value) -> range:
+    return range(views.normalize_axis(axis, x.rank), x.rank)
+
+
+def like(parameter: Any, x: Value) -> Value:
+    """A scale or a bias, with the type and shape of `x`."""
+    return views.broadcast_to(cast(tensors(parameter)[0], x.dtype), x.shape)
+
+
+def _wide(x: Value) -> Value:
+    if not dtypes.is_float(x.dtype):
+        raise builder.failure(ModelError, f"a norm takes floats, not {x.dtype.name}").exception()
+    return widen(x)
+
+
+def layer_norm(
+    x: Value, weight: Any = None, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> Value:
+    """Zero mean and unit variance over the axes from `axis` on, then a scale and a shift."""
+    y = reductions.standardize(_wide(x), axes_from(axis, x), epsilon)
+    y = y if weight is None else y * like(weight, y)
+    return cast(y if bias is None else y + like(bias, y), x.dtype)
+
+
+def rms_norm(x: Value, weight: Any = None, *, axis: int = -1, epsilon: float = 1e-5) -> Value:
+    """`x / sqrt(mean(x * x) + epsilon) * weight`, over the axes from `axis` on."""
+    wide = _wide(x)
+    y = wide * (1 / sqrt(reductions.mean(wide * wide, axes_from(axis, x), True) + epsilon))
+    return cast(y if weight is None else y * like(weight, y), x.dtype)
