@@ -1,5 +1,6 @@
 import functools
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -79,7 +80,7 @@ def test_one_request_is_spread_over_the_engines():
 
 def test_a_bad_request_fails_alone_and_a_cancelled_one_is_left_out():
     engine, shapes = watched(built(GATHER, ids=("n", "m")))
-    batcher = fs.Batcher(engine, max_batch=5, timeout=PATIENCE)
+    batcher = fs.Batcher(engine, max_batch=4, timeout=PATIENCE)
     cancelled = batcher.submit([[[9]]])
     assert cancelled.cancel()
     futures = [batcher.submit([x]) for x in ([[1]], [[99]], [2], [[0.5]], [[3]], [[4]])]
@@ -88,6 +89,28 @@ def test_a_bad_request_fails_alone_and_a_cancelled_one_is_left_out():
     ]
     assert results == [1, fs.DataError, fs.ShapeError, fs.InputError, 3, 4]
     assert shapes[0] == (4, 1)
+
+
+def test_a_cancelled_request_is_freed_while_the_engine_is_busy():
+    gate, heard = Gate(), []
+    batcher = fs.Batcher(gate.engine, on_batch=lambda requests, _: heard.append(requests))
+    first = batcher.submit([[1]])
+    gate.await_arrival()
+    x = np.ones(3, np.float32)
+    waiting, held = batcher.submit(x), weakref.ref(x)
+    del x
+    assert held() is not None
+    assert waiting.cancel()
+    assert held() is None
+    gate.opened.set()
+    assert first.result(PATIENCE)["y"].tolist() == [2]
+    assert heard == [1]
+
+
+def test_requests_that_run_whole_need_no_batch_axis():
+    engine = built("g (float[2] a, float[3, 1] b) => (y) { y = Add(a, b) }")
+    batcher = fs.Batcher(engine, independent=False)
+    assert batcher.run([[1, 2], [[0], [1], [2]]])["y"].tolist() == [[1, 2], [2, 3], [3, 4]]
 
 
 def test_a_run_stops_once_all_its_requests_are_cancelled():

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
@@ -56,7 +56,8 @@ class Batcher:
     A batch starts once it has `max_batch` rows, or has kept a free engine for `timeout` seconds.
     `input_axes` and `output_axes` give the batch axis of tensors by name, or None for one with no
     rows. Requests are merged, split and padded only if the build proved that the model keeps rows
-    apart along those axes, or if `independent` vouches for it.
+    apart along those axes, or if `independent` vouches for it. `on_batch` hears how many requests
+    were in each run that succeeded, and its seconds.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Batcher:
         input_axes: Axes | None = None,
         output_axes: Axes | None = None,
         independent: bool | None = None,
+        on_batch: Callable[[int, float], object] | None = None,
     ) -> None:
         self.engines = list(engines) if isinstance(engines, Sequence) else [engines]
         if not self.engines or not all(isinstance(engine, Engine) for engine in self.engines):
@@ -82,6 +84,7 @@ class Batcher:
         usual = max(_DEFAULT_BATCH, layout.least)
         wanted = usual if max_batch is None else positive("max_batch", max_batch)
         self.max_batch = int(min(wanted, layout.most))
+        self._on_batch = on_batch
         self._reset()
         _batchers.add(self)
 
@@ -89,7 +92,7 @@ class Batcher:
         self._changed = streams.Condition()
         self._groups: dict[Hashable, _Group] = {}
         self._unserved = list(self.engines)
-        self._futures: set[Future[Outputs]] = set()
+        self._futures: dict[concurrent.futures.Future[Outputs], _Request] = {}
         self._running: dict[Future[None], list[_Piece]] = {}
 
     def run(self, inputs: Any) -> Outputs:
@@ -114,7 +117,7 @@ class Batcher:
                 work = (self._unserved[-1], cores.available())
                 threading.Thread(None, self._serve, _THREAD_NAME, work, daemon=True).start()
                 self._unserved.pop()
-            self._futures.add(future)
+            self._futures[future] = request
             group = self._groups.setdefault(request.rows.key, _Group())
             group.requests.append(request)
             group.rows += request.rows.count
@@ -173,9 +176,23 @@ class Batcher:
     def _stop_unwanted(self, future: concurrent.futures.Future[Outputs]) -> None:
         """Stop each run in which every request is cancelled."""
         if future.cancelled():
+            self._withdraw(future)
             for batch, pieces in self._running.copy().items():
                 if all(piece.request.future.cancelled() for piece in pieces):
                     batch.cancel()
+
+    def _withdraw(self, future: concurrent.futures.Future[Outputs]) -> None:
+        """Free a waiting request at once, or they would pile up behind a long run."""
+        with self._changed:
+            request = self._futures.get(future)
+            if request is None or (group := self._groups.get(request.rows.key)) is None:
+                return
+            if request in group.requests:
+                group.requests.remove(request)
+                group.rows -= request.rows.count - request.taken
+                if not group.requests:
+                    del self._groups[request.rows.key]
+                self._fail(request, Error())
 
     def _run(self, engine: Engine, pieces: list[_Piece]) -> None:
         batch: Future[None] = Future()
@@ -184,9 +201,12 @@ class Batcher:
             if not (pieces := [x for x in pieces if not self._skips(x)]):
                 return
             self._running[batch] = pieces
+            start = time.perf_counter()
             with tracing.span("batch"):
                 parts = [(x.request.rows, x.start, x.stop) for x in pieces]
                 results = self._layout.run(lambda x: engine._run(x, None, None, batch), parts)
+            if self._on_batch:
+                self._on_batch(len(pieces), time.perf_counter() - start)
         except BaseException as error:
             if len(pieces) == 1:
                 self._fail(pieces[0].request, error)
@@ -208,7 +228,7 @@ class Batcher:
             request.finished += piece.stop - piece.start
             if request.finished < request.rows.count or request.has_failed:
                 return
-            self._futures.remove(request.future)
+            del self._futures[request.future]
         in_order = [request.results[start] for start in sorted(request.results)]
         request.future.perform(lambda: self._layout.joined(in_order))
 
@@ -217,7 +237,7 @@ class Batcher:
             if request.has_failed:
                 return
             request.has_failed = True
-            self._futures.remove(request.future)
+            del self._futures[request.future]
         request.future.fail(error)
 
 
@@ -238,8 +258,8 @@ def _finish() -> None:
 
 def _after_fork() -> None:
     for batcher in _batchers:
-        for future in batcher._futures:
-            streams.abandon(future)
+        for request in list(batcher._futures.values()):
+            streams.abandon(request.future)
         batcher._reset()
 
 

@@ -55,11 +55,14 @@ class Layout:
         self.axes = next(iter(proved), usual)
         pairs = zip(self.inputs, self.axes.inputs, strict=True)
         bounds = [spec.bounds[axis] for spec, axis in pairs if axis is not None]
-        if not bounds:
+        self.least = max((low for low, _ in bounds), default=1)
+        self.most = min((math.inf if high is None else high for _, high in bounds), default=0)
+        self._has_rows = self.most >= max(self.least, 1)
+        if independent is False and not self._has_rows:  # Nothing will be cut, so none are needed.
+            self.least, self.most = 1, 1
+        elif not bounds:
             raise OptionError("a batcher needs an input that has a batch axis")
-        self.least = max(low for low, _ in bounds)
-        self.most = min(math.inf if high is None else high for _, high in bounds)
-        if self.most < max(self.least, 1):
+        elif not self._has_rows:
             raise OptionError(
                 "the inputs differ in size along their batch axes. Give each its own in "
                 "`input_axes`, or None if it has no rows"
@@ -81,9 +84,10 @@ class Layout:
             else:
                 counts.add(x.shape[axis])
                 key.append(x.shape[:axis] + x.shape[axis + 1 :])
-        count, *others = counts
-        if others:  # The model may broadcast one. If not, the engine names the rule.
+        # If counts differ, the model may broadcast one. If not, the engine names the rule.
+        if len(counts) > 1 or not self._has_rows:
             return Rows(arrays)
+        (count,) = counts
         fits = self.least <= count <= self.most
         if not (self.is_independent or fits):
             raise ShapeError(
