@@ -1,0 +1,196 @@
+"""Picture files to upright pictures of bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from types import ModuleType
+from typing import IO, Any
+
+import numpy as np
+
+from firesteel import extras
+from firesteel.errors import DataError, Error, FileError, InputError, LimitError, OptionError
+from firesteel.format.image_input import ImageInput
+from firesteel.format.manifest import PictureSpec
+from firesteel.format.pictures import MAX_SIDE
+from firesteel.pipeline.pool import Pool
+from firesteel.runtime.engine import positive
+from firesteel.runtime.pictures import Picture
+
+MAX_PIXELS = 250_000_000
+MAX_FILE_BYTES = 1 << 30
+# Pillow knows more, and for some of those it starts other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+PICTURE_ENDINGS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .pgm .ppm .tif .tiff .webp".split())  # noqa: SIM905
+_ORIENTATION = 0x0112
+# For each orientation: whether to swap the axes, and then the step down and the step across.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+WHITE = 255, 255, 255
+
+
+def library(name: str) -> ModuleType:
+    return extras.require(name, "media", "reading and writing pictures and video")
+
+
+@contextlib.contextmanager
+def opened(path: Any) -> Iterator[IO[bytes]]:
+    """A regular file. Its errors leave the name to the caller."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of a file, not a {type(path).__name__}")
+    try:
+        # Opening a pipe would wait for its writer.
+        with open(
+            path, "rb", 0, opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)
+        ) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise FileError("it is not a regular file")
+            yield file
+    except OSError as error:
+        raise FileError(f"it cannot be read: {error.strerror}") from error
+
+
+def read(path: Any, pool: Pool) -> np.ndarray:
+    with opened(path) as file:
+        if (size := os.fstat(file.fileno()).st_size) > MAX_FILE_BYTES:
+            raise LimitError(f"it has {size:,} bytes, but the limit is {MAX_FILE_BYTES:,}")
+        data = pool.take([size])
+        return data[: io.BufferedReader(file).readinto(data)]  # type: ignore[type-var]
+
+
+def check_size(height: int, width: int, max_pixels: int) -> None:
+    if height * width > max_pixels or max(height, width) > MAX_SIDE:
+        raise LimitError(
+            f"it is {width} by {height} pixels, but the limits are {MAX_SIDE:,} a side and "
+            f"{max_pixels:,} in all (max_pixels)"
+        )
+
+
+def decode(source: Any, **settings: Any) -> Picture:
+    """One picture in RGB, from a path or a file's bytes, with the keywords of `Flow.decode`."""
+    decoder = Decoder(**settings)
+    try:
+        return decoder(source)
+    except Error as error:
+        name = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the picture"
+        raise type(error)(f"cannot decode {name}: {error}") from error
+
+
+class Decoder:
+    def __init__(
+        self, shrink_for: Any = None, max_pixels: int = MAX_PIXELS, background: Any = WHITE
+    ) -> None:
+        self.jpeg, self.pillow = library("simplejpeg"), library("PIL.Image")
+        self.headers = library("PIL.JpegImagePlugin")
+        self.wanted, self.pool = _image_input(shrink_for), Pool()
+        self.max_pixels = positive("max_pixels", max_pixels)
+        self.background = None if background is None else _colour(background)
+
+    def __call__(self, source: Any) -> Picture:
+        is_data = isinstance(source, bytes | bytearray | memoryview | np.ndarray)
+        data = np.frombuffer(source, np.uint8) if is_data else read(source, self.pool)
+        try:
+            rgb = self._jpeg(data) if data[:2].tobytes() == b"\xff\xd8" else None
+            return Picture(self._other(data) if rgb is None else rgb)
+        except self.pillow.UnidentifiedImageError:
+            kinds = f"a damaged file, or none of {', '.join(_FORMATS)}"
+            raise DataError(f"it is {kinds if data.size else 'empty'}") from None
+        except self.pillow.DecompressionBombError as error:
+            raise LimitError(f"{error} Pillow's own limit is MAX_IMAGE_PIXELS") from None
+        except Error:
+            raise
+        except Exception as error:  # Pillow's readers raise whatever a damaged field leads to.
+            raise DataError(f"it is damaged: {error or type(error).__name__}") from error
+
+    def _jpeg(self, data: np.ndarray) -> np.ndarray | None:
+        """None for a file that is sound, but that only Pillow reads properly."""
+        header = self.headers.JpegImageFile(io.BytesIO(data))
+        (width, height), turn = header.size, _turn(header)
+        check_size(height, width, self.max_pixels)
+        factor = self._shrinking(*((width, height) if turn and turn[0] else (height, width)))
+        height, width = -(-height // factor), -(-width // factor)
+        if header.mode == "CMYK":
+            return None
+        least = {"min_height": height, "min_width": width} if factor > 1 else {}
+        try:
+            memory = self.pool.take([height * width * 3])
+            rgb = self.jpeg.decode_jpeg(data, "RGB", buffer=memory, **least)
+        except ValueError as error:
+            text = str(error).lower()
+            if "premature" in text or ("corrupt" in text and "extraneous" not in text):
+                raise
+            return None
+        return self._upright(rgb, turn) if turn else rgb
+
+    def _shrinking(self, height: int, width: int) -> int:
+        """The JPEG decoder's largest fast reduction that leaves no resize to enlarge."""
+        if self.wanted is None:
+            return 1
+        (tall, _), (wide, _) = self.wanted.fitted(height, width)
+        return next((n for n in (8, 4, 2) if height >= n * tall and width >= n * wide), 1)
+
+    def _other(self, data: np.ndarray) -> np.ndarray:
+        with self.pillow.open(io.BytesIO(data), formats=_FORMATS) as image:
+            check_size(image.height, image.width, self.max_pixels)
+            image.load()  # This turns a TIFF upright, and finds EXIF at the end of a PNG.
+            turn, flat = _turn(image), image
+            if image.mode == "F":
+                raise DataError("its samples are floats, which have no agreed range")
+            if image.mode.startswith("I"):  # Pillow would clip these 16 bits, and not scale them.
+                samples = np.asarray(image)
+                flat = self.pillow.fromarray((samples / 257 + 0.5).clip(0, 255).astype(np.uint8))
+                if (clear := image.info.get("transparency")) is not None:
+                    flat.putalpha(self.pillow.fromarray((samples != clear) * np.uint8(255)))
+            if flat.has_transparency_data:
+                flat = flat.convert("RGBA")
+                if self.background is not None:
+                    under = self.pillow.new("RGBA", image.size, self.background)
+                    flat = self.pillow.alpha_composite(under, flat)
+            return self._upright(
+                np.asarray(flat if flat.mode == "RGB" else flat.convert("RGB")), turn
+            )
+
+    def _upright(self, rgb: np.ndarray, turn: tuple[bool, int, int] | None) -> np.ndarray:
+        swaps, down, across = turn or (False, 1, 1)
+        pixels = rgb.view("V3")[..., 0]  # NumPy moves these four times as fast as single bytes.
+        pixels = (pixels.T if swaps else pixels)[::down, ::across]
+        upright = self.pool.take([*pixels.shape, 3])
+        upright.view("V3")[..., 0] = pixels
+        return upright
+
+
+def _turn(image: Any) -> tuple[bool, int, int] | None:
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION))
+    except (SyntaxError, ValueError, struct.error):  # Viewers pass over a damaged EXIF block.
+        return None
+
+
+def _colour(given: Any) -> tuple[int, ...]:
+    parts = tuple(given) if isinstance(given, tuple | list) else (given,) * 3
+    if len(parts) != 3 or not all(isinstance(n, int) and 0 <= n <= 255 for n in parts):
+        raise OptionError(f"background is None, one byte or three, not {given!r}")
+    return parts
+
+
+def _image_input(given: Any) -> ImageInput | None:
+    if given is None:
+        return None
+    images = [x.image for x in getattr(given, "inputs", ()) if isinstance(x, PictureSpec)] or [
+        given
+    ]
+    if len(images) > 1 or not isinstance(images[0], ImageInput):
+        raise OptionError("shrink_for takes an ImageInput, or an engine that has just one")
+    return images[0]

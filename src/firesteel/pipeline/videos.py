@@ -1,0 +1,112 @@
+"""Video files, through PyAV. A frame's planes stay in the decoder's own pool."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from firesteel.errors import DataError, Error, FileError
+from firesteel.format.pictures import FORMATS
+from firesteel.pipeline import decoding, resizing
+from firesteel.pipeline.queues import Port
+from firesteel.pipeline.stages import Items
+from firesteel.runtime import native
+from firesteel.runtime.pictures import Picture
+
+VIDEO_ENDINGS = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm")
+_IN_PLACE = {"yuv420p": "i420", "yuvj420p": "i420", "nv12": "nv12", "nv21": "nv21"}
+_IN_PLACE |= {"rgb24": "rgb", "bgr24": "bgr", "rgba": "rgba", "bgra": "bgra"}
+# FFmpeg's codes, which are those of H.273. Like FFmpeg, take any other for BT.601.
+_BT709, _LIMITED, _FULL = 1, 1, 2
+_MATRICES = {_BT709: "bt709", 9: "bt2020", 10: "bt2020"}
+
+
+def from_frame(frame: Any, matrix: str | None = None) -> Picture:
+    """A PyAV frame, upright, with the matrix and range that it is tagged with."""
+    is_full = frame.color_range == _FULL or frame.format.name.startswith("yuvj")
+    colours = {"matrix": matrix or _MATRICES.get(frame.colorspace, "bt601")}
+    colours["range"], turns = "full" if is_full else "limited", round(frame.rotation / 90) % 4
+    if frame.format.name not in _IN_PLACE:
+        is_yuv = len(frame.format.components) > 1 and not frame.format.is_rgb
+        span = _FULL if is_full else _LIMITED
+        same = {"src_color_range": span, "dst_color_range": span} if is_yuv else {}
+        frame = frame.reformat(format="yuv420p" if is_yuv else "rgb24", **same)
+    format, planes = _IN_PLACE[frame.format.name], []
+    for plane, step in zip(frame.planes, FORMATS[format].steps, strict=True):
+        # The first row is the lowest in memory, or in a bottom-up picture the highest.
+        shape, strides = (plane.height, plane.width, step), (plane.line_size, step, 1)
+        array = native.array_at(plane.buffer_ptr, np.dtype(np.uint8), shape, strides, frame)
+        array.flags.writeable = False  # The decoder predicts later frames from it.
+        planes.append(np.rot90(array, turns) if turns else array)
+    return Picture(planes if len(planes) > 1 else planes[0], format, **colours)
+
+
+@contextlib.contextmanager
+def _stream(path: Any, max_pixels: int) -> Iterator[Any]:
+    av = decoding.library("av")
+    with decoding.opened(path):
+        # A file may be a playlist, and must not send FFmpeg to the network.
+        options = {"protocol_whitelist": "file", "max_pixels": str(min(max_pixels, 2**31 - 1))}
+    try:
+        with av.open(f"file:{os.fspath(path)}", options=options, metadata_errors="replace") as file:
+            if (stream := file.streams.best("video")) is None or stream.codec_context is None:
+                raise DataError("it has no video that FFmpeg can decode")
+            decoding.check_size(stream.height, stream.width, max_pixels)
+            stream.codec_context.options = {"max_pixels": options["max_pixels"]}
+            yield stream
+    except av.FFmpegError as error:
+        raise DataError(f"it is damaged, or no video: {error.strerror}") from error
+
+
+def frames(
+    path: Any, threads: int | None, matrix: str | None, max_pixels: int
+) -> Iterator[Picture]:
+    with _stream(path, max_pixels) as stream:
+        stream.thread_type, stream.thread_count = "AUTO", threads or 0
+        for packet in stream.container.demux(stream):
+            if packet.is_corrupt:
+                raise DataError("it is damaged, or cut short")
+            for frame in packet.decode():
+                yield from_frame(frame, matrix)
+
+
+def frame_rate(path: str | os.PathLike[str]) -> Fraction:
+    """The frames in a second of a video file."""
+    try:
+        with _stream(path, decoding.MAX_PIXELS) as stream:
+            return stream.guessed_rate or stream.average_rate or Fraction(25)
+    except Error as error:
+        raise type(error)(f"cannot read {os.fspath(path)!r}: {error}") from error
+
+
+def written(port: Port, path: Path, rate: Fraction, codec: str | None) -> Items:
+    """A run that stops early still leaves a file that plays."""
+    av = decoding.library("av")
+    try:
+        with av.open(f"file:{path}", "w") as file:
+            stream = file.add_stream(codec or file.default_video_codec, rate)
+            stream.pix_fmt, stream.colorspace, stream.color_range = "yuv420p", _BT709, _LIMITED
+            is_started = False
+            try:
+                for item in port:
+                    if item.is_live:
+                        frame = av.VideoFrame.from_numpy_buffer(resizing.dense_rgb(item.value))
+                        if not is_started:  # 4:2:0 needs even sides.
+                            stream.width, stream.height = (
+                                n + n % 2 for n in (frame.width, frame.height)
+                            )
+                        size, is_started = (stream.width, stream.height), True
+                        colours = {"dst_colorspace": "ITU709", "dst_color_range": _LIMITED}
+                        file.mux(stream.encode(frame.reformat(*size, "yuv420p", **colours)))
+                    yield item
+            finally:
+                if is_started:
+                    file.mux(stream.encode())
+    except (av.FFmpegError, ValueError) as error:
+        raise FileError(f"cannot write {str(path)!r}: {error}") from error
