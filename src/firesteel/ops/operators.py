@@ -1,40 +1,43 @@
 """Python's operators on tensors. `==` stays identity: use `ops.equal`."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from firesteel.graph import Value
-from firesteel.ops import elementwise, products, views
-from firesteel.ops.elementwise import apply
-
-_BINARY: dict[str, Callable[[Any, Any], Value]] = {
-    **{name: partial(apply, name) for name in ("add", "sub", "mul", "and", "or", "xor")},
-    "truediv": elementwise.divide,
-    "floordiv": elementwise.floor_divide,
-    "mod": elementwise.mod,
-    "pow": elementwise.power,
-    "matmul": products.matmul,
-    "lshift": partial(apply, "shift_left"),
-    "rshift": partial(apply, "shift_right"),
+_BINARY = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "mod",
+    "pow": "power",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "shift_left",
+    "rshift": "shift_right",
+}
+_UNREFLECTED = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "neg": "negative",
+    "abs": "absolute",
+    "invert": "bitwise_not",
+    "getitem": "subscript",
 }
 
 
-def install() -> None:
-    def define(name: str, function: Callable[..., Value], reflected: bool = False) -> None:
-        order = -1 if reflected else 1
-        setattr(Value, f"__{name}__", lambda *operands: function(*operands[::order]))
+def install(kind: type, library: Mapping[str, Callable[..., Any]]) -> None:
+    """Give a class Python's operators, from the library's by their names."""
 
+    def define(name: str, function: Callable[..., Any], order: int = 1) -> None:
+        setattr(kind, f"__{name}__", lambda *operands: function(*operands[::order]))
+
+    for name, function in (_BINARY | _UNREFLECTED).items():
+        define(name, library[function])
     for name, function in _BINARY.items():
-        define(name, function)
-        define(f"r{name}", function, reflected=True)
-    for name, mirror, function in (
-        ("lt", "gt", elementwise.less),
-        ("le", "ge", elementwise.less_equal),
-    ):
-        define(name, function)
-        define(mirror, function, reflected=True)
-    for name, meaning in (("neg", "neg"), ("abs", "abs"), ("invert", "not")):
-        define(name, partial(apply, meaning))
-    define("getitem", views.subscript)
-    setattr(Value, "__iter__", None)  # noqa: B010 (or Python would iterate by subscripts)
+        define(f"r{name}", library[function], -1)
+    setattr(kind, "__iter__", None)  # noqa: B010 (or Python would iterate by subscripts)

@@ -1,0 +1,126 @@
+"""The engines of the calls made so far."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from firesteel import compiler
+from firesteel.calling import GraphOperator
+from firesteel.calling.nests import Structure
+from firesteel.eager import tracing
+from firesteel.errors import OptionError
+from firesteel.graph import Network
+from firesteel.runtime import Engine, load
+from firesteel.runtime.device import Device
+from firesteel.runtime.engine import positive
+from firesteel.symbolic import Shape
+
+
+@dataclass(eq=False)
+class _Entry:
+    engine: Engine
+    results: Structure
+    shapes: list[Shape]  # A symbol that occurs twice stands for equal sizes.
+    last_fit: list[tuple[int, ...]]
+    last_use: int
+
+    def fits(self, shapes: list[tuple[int, ...]]) -> bool:
+        if shapes != self.last_fit:
+            sizes: dict[Any, int] = {}
+            for own, given in zip(self.shapes, shapes, strict=True):
+                for size, n in zip(own, given, strict=True):
+                    if n != (size if type(size) is int else sizes.setdefault(size, n)):
+                        return False
+            self.last_fit = shapes
+        return True
+
+
+class Cache:
+    """Keeps the `limit` engines that were used last. A hit takes no lock."""
+
+    def __init__(self, limit: int = 256) -> None:
+        self.compilations = 0
+        self._limit = limit
+        self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
+        self._clock = itertools.count()
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, list(self._entries.values())))
+
+    def __repr__(self) -> str:
+        return f"<Cache of {len(self)} engines, at most {self.limit}, {self.compilations} compiled>"
+
+    @property
+    def limit(self) -> int:
+        return self._limit
+
+    @limit.setter
+    def limit(self, limit: int) -> None:
+        with self._changing():
+            self._limit = positive("the cache's limit", limit)
+            self._trim()
+
+    def clear(self) -> None:
+        with self._changing():
+            self._entries = {}
+
+    def _changing(self) -> threading.RLock:
+        """A forked child must not wait for its parent's lock."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def find(
+        self,
+        operator: GraphOperator[..., Any],
+        structure: Structure,
+        operands: list[Any],
+        device: Device | None,
+    ) -> tuple[Engine, Structure]:
+        """An engine that takes these operands, and how its outputs are arranged."""
+        shapes = [x.shape for x in operands]
+        key = (operator, structure, device, *[(x.dtype, len(x.shape)) for x in operands])
+        if (entry := self._look_up(key, shapes)) is None:
+            with self._changing():
+                if (entry := self._look_up(key, shapes)) is None:
+                    traced = tracing.most_general(operator, structure, operands)
+                    own = [x.shape for x in traced.graph.inputs]
+                    engine = _compile(traced, device)
+                    entry = _Entry(engine, traced.results, own, shapes, next(self._clock))
+                    self._entries[key] = (*self._entries.get(key, ()), entry)
+                    self.compilations += 1
+                    self._trim()
+        return entry.engine, entry.results
+
+    def _look_up(self, key: Hashable, shapes: list[tuple[int, ...]]) -> _Entry | None:
+        try:
+            entries = self._entries.get(key, ())
+        except TypeError as error:
+            raise OptionError(f"an argument is neither a tensor nor hashable: {error}") from None
+        for entry in entries:
+            if entry.fits(shapes):
+                entry.last_use = next(self._clock)
+                return entry
+        return None
+
+    def _trim(self) -> None:
+        every = [(entry, key) for key, entries in self._entries.items() for entry in entries]
+        for entry, key in sorted(every, key=lambda pair: pair[0].last_use)[: -self._limit]:
+            self._entries[key] = tuple(other for other in self._entries[key] if other is not entry)
+            if not self._entries[key]:
+                del self._entries[key]
+
+
+def _compile(traced: tracing.Traced, device: Device | None) -> Engine:
+    network = Network(traced.graph, [f"result {n}" for n in range(len(traced.graph.outputs))])
+    if device is None:
+        return compiler.build(network)
+    target = "host" if device.kind == "cpu" else device.kind
+    return load(compiler.build(network, target=target), device=device)
+
+
+CACHE = Cache()
