@@ -16,6 +16,10 @@ _SHOWN_ELEMENTS = 8
 
 def command(
     path: options.EnginePath,
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INPUT]...", help="The same as --input: a picture, for one."),
+    ] = None,
     inputs: options.Inputs = None,
     output: Annotated[
         Path | None,
@@ -32,7 +36,7 @@ def command(
     threads: options.Threads = None,
 ) -> None:
     """Run an engine once."""
-    assignments = list(map(values.assignment, inputs or ()))
+    assignments = list(map(values.assignment, [*(files or ()), *(inputs or ())]))
     if output:
         check_destination(output, [path, *values.paths(assignments)])
         tensor_files.check_ending(output)

@@ -45,15 +45,14 @@ class Report:
     def __str__(self) -> str:
         width = max(len(stage.name) for stage in self.stages)
         lines = [f"{'Stage':<{width}}  Workers    Items  ms each  Busy  Starved  Blocked"]
-        lines += [
-            f"{x.name:<{width}}  {x.workers:7}  {x.items:7}  {1e3 * x.seconds / max(x.items, 1):7.2f}"
-            f"  {x.busy:4.0%}  {x.starved:7.0%}  {x.blocked:7.0%}"
-            for x in self.stages
-        ]
-        lines.append(
-            f"{self.items} items in {self.seconds:.2f} s, {self.items / self.seconds:.1f} a second. "
-            f"The bottleneck is {self.bottleneck!r}."
+        for x in self.stages:
+            each = 1e3 * x.seconds / max(x.items, 1)
+            shares = f"{x.busy:4.0%}  {x.starved:7.0%}  {x.blocked:7.0%}"
+            lines.append(f"{x.name:<{width}}  {x.workers:7}  {x.items:7}  {each:7.2f}  {shares}")
+        rate = (
+            f"{self.items} items in {self.seconds:.2f} s, {self.items / self.seconds:.1f} a second"
         )
+        lines.append(f"{rate}. The bottleneck is {self.bottleneck!r}.")
         lines += map(str, self.failures[:_FAILURES_SHOWN])
         if (more := len(self.failures) - _FAILURES_SHOWN) > 0:
             lines.append(f"{more} more were skipped.")
