@@ -23,6 +23,7 @@ from firesteel.graph import Graph, Network, Value, recipes
 from firesteel.graph.control import HostCall
 from firesteel.importers import read
 from firesteel.importers.onnx import weights as onnx_weights
+from firesteel.ops import composite
 from firesteel.passes.batching import batchings
 from firesteel.quantize import prequantized
 from firesteel.runtime import Engine, refit
@@ -185,6 +186,8 @@ def prepared(
     # A GPU has no faster way to multiply bytes than as floats.
     if all(isinstance(backend, CpuBackend) for backend in backends):
         graph = prequantized.integer_products(graph, wishes(backends[0], request.refittable).gains)
+    else:
+        graph = composite.expanded(graph)
     graph = _checked(recipes.settle(graph, request.refittable))
     graph = passes.optimize(graph, request.options.skip_passes, request.options.enable_passes)
     asked = request.precision, request.layers, request.calibration

@@ -61,6 +61,7 @@ class Linked:
             failures=tuple(map(_failure_entry, self.failures)),
             launches=tuple(_launch_entry(launch, order) for launch in self.plan.launches),
             host_calls=tuple(map(_host_entry, self.host_calls)),
+            updates=tuple(self.plan.updates),
         )
         return program, {**sections, "weights": self.arrays}
 
@@ -208,6 +209,9 @@ class _Frame:
     def _steps(self, body: Sequence[Step]) -> None:
         for step in body:
             match step:
+                case steps.Launch(may_be_in_place=True, buffers=(copy, source)):
+                    with lang.when(self.address(copy) != self.address(source)):
+                        self._launch(step)
                 case steps.Launch():
                     self._launch(step)
                 case steps.Require():

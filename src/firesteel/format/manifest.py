@@ -71,6 +71,8 @@ class Program:
     failures: tuple[Message, ...]
     launches: tuple[Launch, ...]
     host_calls: tuple[HostCall, ...]
+    # The number of each output that may be given the very memory of an input, and that input's.
+    updates: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

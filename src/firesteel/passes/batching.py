@@ -21,6 +21,7 @@ from firesteel.graph.control import Bind, If, Loop
 from firesteel.graph.primitives import Check, Concat, Gather, Iota, Map, Pad, Reduce, View, concrete
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.serial import Scan, Sort
+from firesteel.ops.projections import BlockMatMul
 from firesteel.symbolic import Dim, Shape, Symbol
 from firesteel.symbolic.expressions import divide
 
@@ -209,6 +210,8 @@ def _along(node: Node, rows: _Rows) -> Sequence[_Rows | None]:
             return [rows, None]
         case Scan() | Sort() if axis != last:
             return [rows]
+        case BlockMatMul() if axis != last:
+            return [rows, *[None] * (len(inputs) - 1)]
         case Conv() if axis == 0:
             return [rows, None]
         case MatMul() if axis == last:

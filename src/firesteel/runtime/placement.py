@@ -22,6 +22,7 @@ from firesteel.runtime.host import Operators
 from firesteel.runtime.streams import Future
 
 Tensor = np.ndarray | Buffer
+Span = tuple[int, int]  # A tensor's first address, and the one after its last.
 
 
 def choose(image: Image, device: Device | None, insists: bool) -> tuple[Device, Program]:
@@ -67,6 +68,7 @@ class Placement:
         self.inputs, self.outputs = image.manifest.inputs, image.manifest.outputs
         self._input_names = [spec.name for spec in self.inputs]
         self._output_names = [spec.name for spec in self.outputs]
+        self._output_numbers = {name: n for n, name in enumerate(self._output_names)}
         self._has_objects = bool(program.host_calls) or any(
             spec.dtype.hasobject for spec in self.inputs + self.outputs
         )
@@ -152,7 +154,8 @@ class Placement:
                 stack.callback(context.state.__setitem__, Run.WORKSPACE, 0)
                 held = self._workspace(workspace, context.state[Run.WORKSPACE_BYTES], taken)
                 context.state[Run.WORKSPACE] = native.address_of(held)
-            results = _blank_results(context, tensors, self._in_place(context, destinations, taken))
+            direct = self._in_place(context, tensors, destinations)
+            results = _blank_results(context, tensors, direct)
             if profiler := tracing.profiler:
                 stack.enter_context(profiler.watching(context))
             context.run(tensors, results)
@@ -171,9 +174,8 @@ class Placement:
             raise InputError(f"`out` must map output names to arrays, not be {type(out).__name__}")
         found = {}
         for name, value in out.items():
-            if name not in self._output_names:
+            if (n := self._output_numbers.get(name)) is None:
                 raise InputError(f"there is no output {name!r}. They are: {self._output_names}")
-            n = self._output_names.index(name)
             if conversions.is_boxed(self.outputs[n]):
                 raise InputError(f"output {name!r} is an object, so `out` cannot hold it")
             found[n] = buffer.as_destination(value, f"out[{name!r}]")
@@ -188,16 +190,19 @@ class Placement:
             )
 
     def _in_place(
-        self, context: Context, destinations: Mapping[int, Tensor], taken: Sequence[Tensor]
+        self, context: Context, tensors: Sequence[Tensor], destinations: Mapping[int, Tensor]
     ) -> dict[int, Tensor]:
         """The destinations that kernels can write directly. The others get a copy afterwards."""
+        spans, written = list(map(_span, tensors)), {n: _span(x) for n, x in destinations.items()}
+        updated = {k for n, k in context.program.updates if written.get(n) == spans[k]}
+        shared = _shared([*(x for k, x in enumerate(spans) if k not in updated), *written.values()])
         direct = {}
         for n, tensor in destinations.items():
             if (shape := context.output_shapes[n]) is not None:
                 self._check_fit(n, tensor, shape)
                 is_near = not isinstance(tensor, Buffer) or tensor.device == self.device
                 is_plain = buffer.extent(tensor).flags.c_contiguous and not tensor.dtype.hasobject
-                if is_near and is_plain and _overlaps(tensor, taken) <= 1:  # One is itself.
+                if is_near and is_plain and written[n] not in shared:
                     direct[n] = tensor
         return direct
 
@@ -213,7 +218,7 @@ class Placement:
             raise InputError(f"the workspace must be contiguous memory on {self.device.name}")
         if held.nbytes < size:
             raise OutOfMemoryError(f"the workspace has {held.nbytes} bytes, but needs {size}")
-        if _overlaps(tensor, taken):
+        if _span(tensor) in _shared(list(map(_span, [tensor, *taken]))):
             raise InputError("the workspace overlaps an input or an output")
         return held
 
@@ -248,8 +253,23 @@ def _blank_results(
     return results
 
 
-def _overlaps(tensor: Tensor, others: Sequence[Tensor]) -> int:
-    return sum(np.may_share_memory(buffer.extent(tensor), buffer.extent(x)) for x in others)
+def _span(tensor: Tensor) -> Span:
+    array = buffer.extent(tensor)
+    if not array.flags.c_contiguous:
+        return np.lib.array_utils.byte_bounds(array)
+    start = native.address_of(array)
+    return start, start + array.nbytes
+
+
+def _shared(spans: Sequence[Span]) -> set[Span]:
+    """Those that overlap another. A model with a cache has too many to try every pair."""
+    found, furthest = set(), (0, 0)
+    for span in sorted(spans):
+        if span[0] < furthest[1] and span[0] < span[1]:
+            found |= {span, furthest}
+        if span[1] > furthest[1]:
+            furthest = span
+    return found
 
 
 def _unboxed(array: np.ndarray) -> Any:

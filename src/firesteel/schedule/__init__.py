@@ -4,6 +4,7 @@ from firesteel import symbolic
 from firesteel.graph import Graph
 from firesteel.graph.core import SEED
 from firesteel.schedule.fusion import Fuser
+from firesteel.schedule.in_place import update_in_place
 from firesteel.schedule.layout import lay_out
 from firesteel.schedule.memory import plan_memory
 from firesteel.schedule.plan import Plan, Publish
@@ -24,5 +25,6 @@ def schedule(graph: Graph, lanes: int) -> Plan:
     names = [value.name for value in graph.inputs]
     plan = Plan(names, fuser.inputs, outputs, [*steps, Publish(tuple(outputs))], fuser.blocks)
     plan.uses_seed = any(SEED in node.primitive.symbols for node in graph.walk())
+    update_in_place(plan)
     plan_memory(plan)
     return plan

@@ -112,6 +112,7 @@ class Launch:
     kernel: Kernel
     buffers: tuple[Buffer, ...]  # The first is the one that it writes.
     layers: tuple[Source, ...]
+    may_be_in_place: bool = False  # It is a copy, and is skipped if its two buffers are one.
 
 
 @dataclass(eq=False)
@@ -185,6 +186,8 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     blocks: int = 0
     uses_seed: bool = False
+    # Each output that may be given the very memory of an input, with that input.
+    updates: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def launches(self) -> list[Launch]:

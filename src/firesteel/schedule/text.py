@@ -26,6 +26,7 @@ def _lines(body: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
                 is_row_major = result.order == sorted(result.order)
                 layout = "" if is_row_major else f", axis {result.inner} last"
                 call = f"{kernel.name}({', '.join(map(name, operands))})"
+                call += ", unless they are the same memory" if step.may_be_in_place else ""
                 sources = ", ".join(layer.name or layer.operator for layer in layers)
                 yield f"{name(result)}: {shape}{layout} = {call}  # {sources!r}"
             case steps.Require(condition):

@@ -78,6 +78,11 @@ def generate(spec: Kernel, target: Target) -> Dim:
     return pairs * (q.shape[-1] + primitive.features + 32) // (2 * primitive.key_tile.lanes)
 
 
+def queries_at_once(key_tile: Shape, value_tile: Shape) -> int:
+    whole_tiles = math.lcm(key_tile.rows, value_tile.rows)
+    return max(_QUERIES // whole_tiles, 1) * whole_tiles
+
+
 def _score(
     spec: Kernel, primitive: PackedAttention, shape: Sequence[Dim], position: Sequence[Dim]
 ) -> Term:
@@ -96,8 +101,7 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
     q, k, v = (x for x in spec.operands if isinstance(x, Strided))
     *lead, queries, depth = q.shape
     keys, key_tile, value_tile = v.shape[-2], primitive.key_tile, primitive.value_tile
-    whole_tiles = math.lcm(key_tile.rows, value_tile.rows)
-    block_rows = max(_QUERIES // whole_tiles, 1) * whole_tiles
+    block_rows = queries_at_once(key_tile, value_tile)
     extents = (*lead, symbolic.ceil_div(queries, block_rows))
     task = symbolic.index("task", symbolic.product(extents))
     *head, block = symbolic.unflatten(task, extents)
@@ -137,9 +141,8 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
                     stride,
                 )
         for i in range(count):
-            scales[i] = _softmax(
-                here.at({query: first + i}), key, score, scores + i * stride, primitive
-            )
+            inner, zeroes_nan = here.at({query: first + i}), primitive.attention.zeroes_nan
+            scales[i] = softmax(inner, key, keys, score, scores + i * stride, zeroes_nan)
         for panel in range(v.shape[-3]):
             for top in range(0, count, value_tile.rows):
                 left = (scores + top * stride, stride, count - top)
@@ -155,12 +158,12 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
                     value_tile.width,
                 )
                 for i in range(lang.minimum(count - top, value_tile.rows)):
-                    read = _scaled(sums + i * value_tile.width, scales[top + i])
+                    read = scaled(sums + i * value_tile.width, scales[top + i])
                     row = here.at({query: first + top + i})
                     epilogue.finish([(row, read)], panel * value_tile.width, value_tile.width)
 
 
-def _scaled(row: Pointer, scale: lang.Number) -> Callable[[Any, int], lang.Number]:
+def scaled(row: Pointer, scale: lang.Number) -> Callable[[Any, int], lang.Number]:
     return lambda offset, lanes: row.load(offset, lanes) * scale
 
 
@@ -185,12 +188,13 @@ def _tile(
 
 
 @kernel
-def _softmax(
-    scope: Scope, key: Dim, score: Term, row: Pointer, primitive: PackedAttention
+def softmax(
+    scope: Scope, key: Dim, count: Any, score: Term, row: Pointer, zeroes_nan: bool
 ) -> lang.Number:
-    """Turn a row of products into weights, and return what they must be scaled by to sum to 1."""
-    lanes, keys = primitive.key_tile.lanes, extent(key)
-    widths, padded = (_CHAINS * lanes, lanes), symbolic.ceil_div(keys, lanes) * lanes
+    """Turn a row of products into weights, and return what they must be scaled by to sum to 1.
+    `count` is the extent of `key`, or else comes from data."""
+    lanes, keys = scope.target.lanes(FLOAT32), extent(key)
+    widths, padded = (_CHAINS * lanes, lanes), (count + (lanes - 1)) // lanes * lanes
     top, totals = (lang.Variable(lang.splat(first, lanes)) for first in (-math.inf, 0.0))
 
     def rate(inner: Scope, first: Any) -> None:
@@ -206,11 +210,12 @@ def _softmax(
         row.store(first, weights)
         totals.set(totals.get() + lang.across(operator.add, weights, lanes))
 
-    sweep(scope, key, 0, keys, widths, rate, pads_tail=True)
+    sweep(scope, key, 0, count, widths, rate, pads_tail=True)
     highest = lang.across(lang.maximum, top.get())
-    sweep(scope, symbolic.index("padded", padded), 0, padded, widths, weigh)
+    whole = symbolic.index("padded", symbolic.ceil_div(keys, lanes) * lanes)
+    sweep(scope, whole, 0, padded, widths, weigh)
     total = lang.across(operator.add, totals.get())
-    if primitive.attention.zeroes_nan:
+    if zeroes_nan:
         if total != total:
             total = lang.number(1.0)
             for first in range(0, padded, lanes):

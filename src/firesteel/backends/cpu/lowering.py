@@ -12,12 +12,23 @@ from dataclasses import replace
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.backends import convolutions
-from firesteel.backends.cpu import attention, depthwise, operands, polyphase, product, winograd
+from firesteel.backends.cpu import (
+    attention,
+    block_product,
+    depthwise,
+    operands,
+    paged_attention,
+    polyphase,
+    product,
+    winograd,
+)
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import INT8, INT16, INT32, DType
 from firesteel.graph import Primitive, Rule, Value, terms
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.terms import Term
+from firesteel.ops.paging import PagedAttention
+from firesteel.ops.projections import BlockMatMul
 from firesteel.passes.matching import assume_below
 from firesteel.symbolic import Shape
 
@@ -39,6 +50,10 @@ def rules(target: Target, uses_winograd: bool) -> list[Rule]:
 def _lower(
     target: Target, uses_winograd: bool, primitive: Primitive, *inputs: Value
 ) -> Value | None:
+    if isinstance(primitive, BlockMatMul):
+        return block_product.lower(primitive, inputs, target)
+    if isinstance(primitive, PagedAttention):
+        return paged_attention.lower(primitive, inputs)
     if not isinstance(primitive, MatMul | Conv | Attention):
         return None
     if isinstance(primitive, MatMul):

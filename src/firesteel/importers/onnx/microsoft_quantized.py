@@ -12,10 +12,12 @@ from firesteel.importers.onnx.operands import invalid
 from firesteel.importers.onnx.quantization import product_scale, qlinear_conv, requantize
 from firesteel.importers.onnx.registry import operator
 from firesteel.importers.onnx.standard import standard, standard_all
-from firesteel.ops import quantization
+from firesteel.ops import projections, quantization
+from firesteel.ops.block_weights import QuantizedWeights
 from firesteel.ops.quantization import spread
 
 microsoft = partial(operator, domain="com.microsoft")
+_INT8_ACCURACY = 4
 
 
 def real(x: Value, scale: Value, zero: Value | None) -> Value:
@@ -184,29 +186,26 @@ def matmul_n_bits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # The least precision that it allows. More is always right.
+    accuracy_level: int = 0,  # The least precision that it allows for `a`.
     weight_prepacked: int = 0,
 ) -> Value:
     if weight_prepacked or bits not in (2, 4, 8):
         message = "its weights must have 2, 4 or 8 bits, and must not be packed for a GPU"
         raise builder.failure(UnsupportedError, message).exception()
     blocks = symbolic.ceil_div(K, block_size)
-    codes = quantization.unpack(ops.reshape(packed, (N, blocks * block_size * bits // 8)), bits)
-    if zeros is None:
-        zeros = ops.full((N, blocks), 1 << (bits - 1), UINT8)
-    elif zeros.dtype == UINT8:
+    packed = ops.reshape(packed, (N, blocks * block_size * bits // 8))
+    if zeros is not None and zeros.dtype == UINT8:
         rows = ops.reshape(zeros, (N, symbolic.ceil_div(blocks * bits, 8)))
         zeros = ops.narrow(quantization.unpack(rows, bits), 1, 0, blocks)
-
-    def of_each_weight(parameter: Value) -> Value:
-        table = ops.reshape(parameter, (N, blocks))
-        if groups is None:
-            return spread(table, (N, K), 1, block_size)
-        return ops.take(table, groups[:K], 1)
-
-    weights = quantization.dequantize(codes[:, :K], of_each_weight(scales), of_each_weight(zeros))
-    y = a @ ops.transpose(ops.cast(weights, a.dtype))
-    return y if bias is None else y + bias
+    scales = ops.reshape(scales, (N, blocks))
+    zeros = None if zeros is None else ops.reshape(zeros, (N, blocks))
+    if groups is None:
+        weight = QuantizedWeights(packed, scales, K, bits, block_size, zeros)
+        return projections.linear(a, weight, bias, round_inputs=accuracy_level == _INT8_ACCURACY)
+    zeros = ops.full((N, blocks), 1 << (bits - 1), UINT8) if zeros is None else zeros
+    scales, zeros = (ops.take(table, groups[:K], 1) for table in (scales, zeros))
+    weights = quantization.dequantize(quantization.unpack(packed, bits)[:, :K], scales, zeros)
+    return projections.linear(a, ops.cast(weights, a.dtype), bias)
 
 
 @microsoft("GatherBlockQuantized")

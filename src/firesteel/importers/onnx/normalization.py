@@ -7,16 +7,12 @@ from firesteel.graph import Value
 from firesteel.importers.onnx.operands import invalid, per_channel
 from firesteel.importers.onnx.pooling import lp_norm
 from firesteel.importers.onnx.registry import element_type, operator
-from firesteel.ops import Window, pooling
+from firesteel.ops import Window, normalization, pooling
 from firesteel.ops.activations import in_float32
 
 
-def _like(parameter: Value, x: Value) -> Value:
-    return ops.broadcast_to(ops.cast(parameter, x.dtype), x.shape)
-
-
 def _scale_channels(x: Value, scale: Value, bias: Value) -> Value:
-    scale, bias = (_like(per_channel(each, x.rank), x) for each in (scale, bias))
+    scale, bias = (normalization.like(per_channel(each, x.rank), x) for each in (scale, bias))
     return x * scale + bias
 
 
@@ -56,10 +52,6 @@ def batch_norm(
     ]
 
 
-def _from(axis: int, x: Value) -> range:
-    return range(ops.normalize_axis(axis, x.rank), x.rank)
-
-
 @operator("LayerNormalization")
 def layer_norm(
     x: Value,
@@ -70,21 +62,19 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    wide, axes = ops.widen(x), _from(axis, x)
-    y = ops.standardize(wide, axes, epsilon) * _like(scale, wide)
-    y = y if bias is None else y + _like(bias, wide)
+    wide, axes = ops.widen(x), normalization.axes_from(axis, x)
+    y = normalization.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)
     mean = ops.mean(wide, axes, True)
     inverse = 1 / ops.sqrt(ops.mean((wide - mean) * (wide - mean), axes, True) + epsilon)
-    return [ops.cast(y, x.dtype), *(ops.cast(v, element_type(stash_type)) for v in (mean, inverse))]
+    return [y, *(ops.cast(v, element_type(stash_type)) for v in (mean, inverse))]
 
 
 @operator("RMSNormalization")
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    wide = ops.widen(x)
-    inverse = 1 / ops.sqrt(ops.mean(wide * wide, _from(axis, x), True) + epsilon)
-    return ops.cast(wide * inverse * _like(scale, wide), scale.dtype)
+    y = normalization.rms_norm(ops.widen(x), scale, axis=axis, epsilon=epsilon)
+    return ops.cast(y, scale.dtype)
 
 
 @operator("InstanceNormalization")
