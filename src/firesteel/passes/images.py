@@ -85,7 +85,7 @@ def attach(network: Network, images: Any) -> WithPictures:
         raise InputError(f"the model has an input {twice[0]!r}, and a picture needs that name")
     specs = tuple(_spec(x, image) for x, image in chosen.items())
     about = network.output_names, network.metadata, network.origin
-    return WithPictures(rewrite(graph, []), *about, specs, old)
+    return WithPictures(rewrite(graph, []), *about, pictures=specs, plain=old)
 
 
 def _settled(network: Network, images: Any) -> dict[Value, ImageInput]:

@@ -45,6 +45,10 @@ class Picture:
     def __repr__(self) -> str:
         return f"<Picture {self.format}, {self.width} wide and {self.height} high>"
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, self.width
+
     def crop(self, box: Sequence[float]) -> Picture:
         """The part `(left, top, right, bottom)`, with no copy. It is rounded to whole pixels and
         clipped to the picture, and keeps at least one."""
