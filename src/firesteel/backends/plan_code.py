@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from firesteel import errors, lang, symbolic
-from firesteel.backends.program import FAILURE_RECORD, KernelCode, Slot
+from firesteel.backends.program import FAILURE_RECORD, Bytes, KernelCode, Slot
 from firesteel.dtypes import FLOAT64, INT64
 from firesteel.format import abi, manifest
 from firesteel.format.abi import Run
@@ -243,6 +243,8 @@ class _Frame:
                 self.words[n] = self.linked.number(key)
             elif isinstance(key, Expr | int):
                 self.words[n] = self.size(key)
+            elif isinstance(key, Bytes):
+                self.words[n] = self.size(step.buffers[key.number].bytes)
             else:
                 assert key == FAILURE_RECORD
                 self.words[n] = self.state[Run.DEVICE_FAILURE]

@@ -31,6 +31,13 @@ class Backend(Protocol):
 
 
 @dataclass(frozen=True)
+class Bytes:
+    """As an argument of a kernel: the size of this one of its launch's buffers."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Slot:
     """As an argument of a kernel: the address of this one of its launch's buffers."""
 

@@ -47,6 +47,7 @@ class Launch:
     kind: str
     result: str
     layers: tuple[tuple[str, str], ...]  # The name and operator of each source layer.
+    is_on_cpu: bool = False  # In a GPU's program: it has no GPU kernel.
 
 
 @dataclass(frozen=True)

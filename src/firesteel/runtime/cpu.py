@@ -66,8 +66,17 @@ class CpuDevice(Device):
         system.confine(self.listed)
 
     def link(self, image: Image, program: Program, threads: int | None) -> Module:
-        usable = int(min(len(self.cores), system.quota(), abi.MAX_THREADS))
-        return _CpuModule(image, program, self, threads or usable)
+        return _CpuModule(image, program, self, threads or self.usable_threads())
+
+    def usable_threads(self) -> int:
+        return int(min(len(self.cores), system.quota(), abi.MAX_THREADS))
+
+    def pool(self, image: Image, program: Program) -> _Pool:
+        (runtime,) = image.parts(f"{program.target}/runtime")
+        with _lock:
+            if (key := (runtime.tobytes(), self)) not in _pools:
+                _pools[key] = _Pool(runtime, self)
+        return _pools[key]
 
     def allocate(self, size: int) -> tuple[int, object]:
         if size >= _MAPPED_FROM:
@@ -121,11 +130,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 class _CpuModule(Module):
     def __init__(self, image: Image, program: Program, device: CpuDevice, threads: int) -> None:
-        (runtime,) = image.parts(f"{program.target}/runtime")
-        with _lock:
-            if (key := (runtime.tobytes(), device)) not in _pools:
-                _pools[key] = _Pool(runtime, device)
-        self.pool = _pools[key]
+        self.pool = device.pool(image, program)
         names = [*(abi.PREFIX + name for name in ("run", "infer", "limit")), *program.kernels]
         library = native.Library(image.parts(f"{program.target}/code"), names)
         kernels = [library.address(name) for name in program.kernels]

@@ -101,7 +101,7 @@ class Placement:
             if future is not None:
                 future.watch(context.state)
             if self._has_objects or out is not None or workspace is not None or tracing.profiler:
-                outputs = self._run_with_options(context, tensors, out, workspace)
+                outputs = self.run_with_options(context, tensors, out, workspace)
             else:
                 context.run(tensors, results := _blank_results(context, tensors))
                 outputs = dict(zip(self._output_names, results))  # noqa: B905 (strict is slow)
@@ -139,7 +139,7 @@ class Placement:
             return tensor
         return conversions.as_array(tensor, spec)
 
-    def _run_with_options(
+    def run_with_options(
         self, context: Context, tensors: list[Any], out: Mapping[str, Any] | None, workspace: Any
     ) -> dict[str, Any]:
         host = context.host
@@ -168,6 +168,13 @@ class Placement:
         for n, destination in copies.items():
             buffer.assign(destination, results[n])
         return {**dict(zip(self._output_names, results, strict=True)), **(out or {})}
+
+    def writes_in_place(self, context: Context, tensors: list[Any], out: Mapping[str, Any]) -> bool:
+        """Whether no tensor of `out` would get a copy after the run."""
+        destinations = self._destinations(out)
+        context.infer_shapes([x.shape for x in tensors])
+        direct = self._in_place(context, destinations, [*tensors, *destinations.values()])
+        return len(direct) == len(destinations)
 
     def _destinations(self, out: Mapping[str, Any]) -> dict[int, Tensor]:
         if not isinstance(out, Mapping):

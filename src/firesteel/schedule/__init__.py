@@ -3,6 +3,7 @@
 from firesteel import symbolic
 from firesteel.graph import Graph
 from firesteel.graph.core import SEED
+from firesteel.schedule import branches
 from firesteel.schedule.fusion import Fuser
 from firesteel.schedule.in_place import update_in_place
 from firesteel.schedule.layout import lay_out
@@ -11,8 +12,9 @@ from firesteel.schedule.plan import Plan, Publish
 from firesteel.schedule.storage import row_major
 
 
-def schedule(graph: Graph, lanes: int) -> Plan:
-    """The plan for a device whose kernels work on `lanes` neighbouring elements at a time."""
+def schedule(graph: Graph, lanes: int, streams: int = 1) -> Plan:
+    """The plan for a device whose kernels work on `lanes` neighbouring elements at a time,
+    and that runs up to `streams` launches at once."""
     fuser = Fuser(graph, lanes)
     given = symbolic.symbols(*(n for value in graph.inputs for n in value.shape))
     outputs = [
@@ -26,5 +28,6 @@ def schedule(graph: Graph, lanes: int) -> Plan:
     plan = Plan(names, fuser.inputs, outputs, [*steps, Publish(tuple(outputs))], fuser.blocks)
     plan.uses_seed = any(SEED in node.primitive.symbols for node in graph.walk())
     update_in_place(plan)
+    plan.turns = branches.turns(plan.steps, streams) if streams > 1 else {}
     plan_memory(plan)
     return plan

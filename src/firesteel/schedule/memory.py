@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from firesteel import symbolic
@@ -16,11 +16,13 @@ from firesteel.schedule.plan import (
     Allocate,
     Branch,
     Buffer,
+    Launch,
     Plan,
     ReadSize,
     Repeat,
     Require,
     Step,
+    Turn,
     bodies,
     touches,
     walk,
@@ -54,6 +56,10 @@ def _scope(plan: Plan, steps: Sequence[Step], outer: set[Buffer]) -> list[Step]:
     dying: dict[Step, list[Buffer]] = defaultdict(list)
     for buffer, step in last_use.items():
         dying[step].append(buffer)
+    turns: dict[Buffer, list[Turn]] = defaultdict(list)
+    for launch in (x for x in steps if isinstance(x, Launch) and x in plan.turns):
+        for buffer in launch.buffers:
+            turns[buffer].append(plan.turns[launch])
     placed, result = set(outer), list[Step]()
     for segment in _segments(steps):
         slots: dict[Buffer, _Slot] = {}
@@ -65,7 +71,7 @@ def _scope(plan: Plan, steps: Sequence[Step], outer: set[Buffer]) -> list[Step]:
                     continue
                 placed.add(buffer)
                 if buffer.block is None:
-                    slots[buffer] = _take(free, buffer)
+                    slots[buffer] = _take(free, buffer, turns)
                 else:
                     end = buffer.offset + buffer.bytes
                     work.append(Allocate(buffer.block, end, buffer.offset, {buffer: buffer.offset}))
@@ -88,10 +94,16 @@ def _segments(steps: Sequence[Step]) -> list[list[Step]]:
     return segments
 
 
-def _take(free: list[_Slot], buffer: Buffer) -> _Slot:
+def _take(free: list[_Slot], buffer: Buffer, turns: Mapping[Buffer, list[Turn]]) -> _Slot:
     """The free slot nearest in size. Of equals, the latest freed, which is still in cache."""
     size = symbolic.hint(buffer.bytes)
-    slot = min(reversed(free), key=lambda slot: abs(slot.typical_bytes - size), default=_Slot())
+    # On another stream, a slot's last buffer may still be in use.
+    idle = [
+        slot
+        for slot in free
+        if not any(a.overlaps(b) for a in turns[buffer] for b in turns[slot.buffers[-1]])
+    ]
+    slot = min(reversed(idle), key=lambda slot: abs(slot.typical_bytes - size), default=_Slot())
     if slot in free:
         free.remove(slot)
     slot.buffers.append(buffer)

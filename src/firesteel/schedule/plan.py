@@ -110,8 +110,9 @@ def volume(loops: Sequence[Dim]) -> Dim:
 @dataclass(eq=False)
 class Launch:
     kernel: Kernel
-    buffers: tuple[Buffer, ...]  # The first is the one that it writes.
+    buffers: tuple[Buffer, ...]
     layers: tuple[Source, ...]
+    written: int = 1  # How many of the buffers, from the first on, it writes.
     may_be_in_place: bool = False  # It is a copy, and is skipped if its two buffers are one.
 
 
@@ -178,6 +179,20 @@ class Publish:
 Step: TypeAlias = Launch | Require | ReadSize | Allocate | Branch | Repeat | CallHost | Publish
 
 
+@dataclass(frozen=True)
+class Turn:
+    """A launch's place in a stretch of launches that several streams share."""
+
+    first: Launch  # Of the stretch.
+    number: int
+    stream: int
+    ancestors: int  # A bit for each launch of the stretch that is over before this one starts.
+    follows: tuple[int, ...]  # How far back the ancestors are that imply the others.
+
+    def overlaps(self, earlier: Turn) -> bool:
+        return self.first is earlier.first and not self.ancestors >> earlier.number & 1
+
+
 @dataclass(eq=False)
 class Plan:
     input_names: list[str]
@@ -186,6 +201,7 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     blocks: int = 0
     uses_seed: bool = False
+    turns: dict[Launch, Turn] = field(default_factory=dict)  # Empty if there is one stream.
     # Each output that may be given the very memory of an input, with that input.
     updates: list[tuple[int, int]] = field(default_factory=list)
 

@@ -9,15 +9,15 @@ from firesteel.schedule.plan import Buffer, Plan, Step
 def text(plan: Plan) -> str:
     names = {buffer: f"input{n}" for n, buffer in enumerate(plan.inputs)}
     names |= {buffer: f"output{n}" for n, buffer in enumerate(plan.outputs)}
-    return "\n".join(_lines(plan.steps, names))
+    return "\n".join(_lines(plan, plan.steps, names))
 
 
-def _lines(body: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
+def _lines(plan: Plan, body: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
     def name(buffer: Buffer) -> str:
         return names.setdefault(buffer, f"{'t' if buffer.data is None else 'weight'}{len(names)}")
 
     def indented(inner: Sequence[Step]) -> Iterator[str]:
-        return (f"  {line}" for line in _lines(inner, names))
+        return (f"  {line}" for line in _lines(plan, inner, names))
 
     for step in body:
         match step:
@@ -27,6 +27,8 @@ def _lines(body: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:
                 layout = "" if is_row_major else f", axis {result.inner} last"
                 call = f"{kernel.name}({', '.join(map(name, operands))})"
                 call += ", unless they are the same memory" if step.may_be_in_place else ""
+                if step in plan.turns and plan.turns[step].stream:
+                    call += f" on stream {plan.turns[step].stream}"
                 sources = ", ".join(layer.name or layer.operator for layer in layers)
                 yield f"{name(result)}: {shape}{layout} = {call}  # {sources!r}"
             case steps.Require(condition):

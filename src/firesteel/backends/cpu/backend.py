@@ -105,7 +105,7 @@ class CpuBackend:
         distinct = dict.fromkeys(launch.kernel for launch in plan.launches)
         for n, spec in enumerate(distinct):
             progress("generating kernels", n, len(distinct))
-            function, kernels[spec] = self._trace(f"kernel{n}", spec)
+            function, kernels[spec] = self.trace(f"kernel{n}", spec)
             if sum(traced.length for traced in modules[-1]) > _MODULE_INSTRUCTIONS:
                 modules.append([])
             modules[-1].append(function)
@@ -119,7 +119,7 @@ class CpuBackend:
         processor = Processor(target.architecture, target.features)
         return linked.program(target.name, "cpu", processor, sections)
 
-    def _trace(self, name: str, spec: Kernel) -> tuple[lang.Function, KernelCode]:
+    def trace(self, name: str, spec: Kernel) -> tuple[lang.Function, KernelCode]:
         cycles: list[Dim] = []
         generate = _GENERATORS[type(spec.primitive)]
         function = lang.trace_kernel(name, lambda: cycles.append(generate(spec, self.target)))
