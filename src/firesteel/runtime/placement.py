@@ -173,7 +173,7 @@ class Placement:
         """Whether no tensor of `out` would get a copy after the run."""
         destinations = self._destinations(out)
         context.infer_shapes([x.shape for x in tensors])
-        direct = self._in_place(context, destinations, [*tensors, *destinations.values()])
+        direct = self._in_place(context, tensors, destinations)
         return len(direct) == len(destinations)
 
     def _destinations(self, out: Mapping[str, Any]) -> dict[int, Tensor]:
