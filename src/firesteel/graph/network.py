@@ -24,13 +24,14 @@ class Range:
 
 @dataclass(repr=False)
 class Network:
-    """A model that has been read and not yet built. Each size of an input is an integer or a
-    symbol, and each input value carries its name."""
+    """What the compiler takes. Each size of an input is an integer or a symbol, and each input
+    value carries its name. `fs.Network` is the subclass that users build and edit."""
 
     graph: Graph
     output_names: list[str]
     metadata: dict[str, str] = field(default_factory=dict)
     origin: Any = None  # The model that it was read from.
+    reading: Any = None  # What its importer leaves for `fs.Network` to edit.
 
     @property
     def input_names(self) -> list[str]:

@@ -12,17 +12,23 @@ from firesteel.graph.products import Window
 from firesteel.ops import (
     activations,
     basics,
+    decoding,
     elementwise,
+    heads,
     layers,
+    normalization,
     operators,
     padding,
+    paging,
     products,
+    projections,
     reductions,
     sizes,
     views,
 )
 from firesteel.ops.basics import binary as _binary
 from firesteel.ops.basics import unary as _unary
+from firesteel.ops.block_weights import QuantizedWeights, quantize_weights
 from firesteel.ops.control import branch, branch_between, loop, resuming
 from firesteel.ops.einsum import einsum as _einsum
 from firesteel.ops.elementwise import apply, check, widen
@@ -115,6 +121,10 @@ gelu = GraphOperator(activations.gelu)
 hard_sigmoid = GraphOperator(activations.hard_sigmoid)
 softplus = GraphOperator(activations.softplus)
 mish = GraphOperator(activations.mish)
+silu = GraphOperator(activations.silu)
+glu = GraphOperator(activations.glu)
+swiglu = GraphOperator(activations.swiglu)
+geglu = GraphOperator(activations.geglu)
 softmax = GraphOperator(reductions.softmax)
 log_softmax = GraphOperator(reductions.log_softmax)
 
@@ -149,6 +159,8 @@ arange = GraphOperator(sizes.arange)
 full = GraphOperator(views.full)
 
 matmul = GraphOperator(products.matmul)
+linear = GraphOperator(projections.linear, fixed=["weight", "bias"])
+embedding = GraphOperator(projections.embedding, fixed=["weight"])
 einsum = GraphOperator(_einsum)
 convolution = GraphOperator(layers.convolution, fixed=["weight", "bias"])
 transposed_convolution = GraphOperator(layers.transposed_convolution, fixed=["weight", "bias"])
@@ -158,9 +170,30 @@ interpolate = GraphOperator(layers.interpolate)
 
 standardize = GraphOperator(reductions.standardize)
 batch_norm = GraphOperator(layers.batch_norm)
+layer_norm = GraphOperator(normalization.layer_norm)
+rms_norm = GraphOperator(normalization.rms_norm)
+
+attention = GraphOperator(heads.attention)
+split_heads = GraphOperator(heads.split_heads)
+merge_heads = GraphOperator(heads.merge_heads)
+rotary_embedding = GraphOperator(heads.rotary_embedding)
+rotary_tables = GraphOperator(heads.rotary_tables)
+write_cache = GraphOperator(paging.write_cache)
+paged_attention = GraphOperator(paging.paged_attention)
+sample = GraphOperator(decoding.sample)
 
 LIBRARY = {name: each for name, each in globals().items() if isinstance(each, GraphOperator)}
-_OTHERS = ("GraphOperator", "Spec", "engine_cache", "for_loop", "graph", "if_else", "while_loop")
+_OTHERS = (
+    "GraphOperator",
+    "QuantizedWeights",
+    "Spec",
+    "quantize_weights",
+    "engine_cache",
+    "for_loop",
+    "graph",
+    "if_else",
+    "while_loop",
+)
 
 
 def __dir__() -> list[str]:
