@@ -1,0 +1,39 @@
+"""How a server batches, and where its limits are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from firesteel.errors import OptionError
+from firesteel.runtime.engine import positive
+
+_PENDING_BYTES = 1 << 30
+_LONGEST = 1_000_000  # Linux takes a socket's timeout as 32 bits of milliseconds.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Times are in seconds."""
+
+    max_batch: int | None = None  # Rows in one run. None is the batcher's default.
+    batch_delay: float = 0.001  # How long a free engine waits for a batch to fill.
+    instances: int = 1  # Runs of one model at once.
+    max_body: int = 64 << 20  # Bytes, after decompression.
+    max_queue: int = 1024  # Unanswered requests for one model.
+    timeout: float = 300  # For a request's wait and its run.
+    client_timeout: float = 60  # For a client to send headers, to send a body, or to read on.
+    stop_timeout: float = 25  # For requests in hand at a stop. Kubernetes kills after 30.
+
+    def __post_init__(self) -> None:
+        positive("instances", self.instances, 1024)
+        for name in ("max_body", "max_queue", *(() if self.max_batch is None else ["max_batch"])):
+            positive(name, getattr(self, name))
+        for name in ("batch_delay", "timeout", "client_timeout", "stop_timeout"):
+            least = 0.001 if name in ("timeout", "client_timeout") else 0
+            if not least <= (seconds := getattr(self, name)) <= _LONGEST:
+                raise OptionError(f"{name} must be {least} to {_LONGEST} seconds, not {seconds!r}")
+
+    @property
+    def max_pending_bytes(self) -> int:
+        """For the bodies of all unanswered requests."""
+        return max(_PENDING_BYTES, 2 * self.max_body)
