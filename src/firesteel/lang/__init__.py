@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from firesteel.lang import instructions, math
+from firesteel.lang.broadcasting import elementwise
 from firesteel.lang.control import (
     WORDS,
     Counted,
@@ -27,6 +28,7 @@ from firesteel.lang.memory import (
     scratch,
 )
 from firesteel.lang.parser import kernel, unroll
+from firesteel.lang.tensors import Tensor, check, features, lanes
 from firesteel.lang.values import (
     Number,
     across,
@@ -51,3 +53,4 @@ from firesteel.lang.values import (
     unary,
     vector,
 )
+from firesteel.symbolic import ceil_div

@@ -56,12 +56,15 @@ class Counted:
         raise KernelError("write `for ... in parallel(...)` directly in a `@kernel` function")
 
 
-def parallel(tasks: Dim) -> Counted:
-    """The kernel's outer loop. Its tasks run in any order, on any of the threads."""
+def parallel(tasks: Dim, cycles: Dim | None = None) -> Counted:
+    """The kernel's outer loop. Its tasks run in any order, on any of the threads. From `cycles`,
+    a rough cost of one task, the pool decides how many threads are worth waking."""
     function = ir.function()
     if function.tasks != 1 or ir.block() is not function.body:
         raise KernelError("a kernel has one parallel loop, outside all other loops and branches")
-    function.tasks = tasks
+    function.tasks = values.known_at_launch(tasks, "the number of tasks")
+    if cycles is not None:
+        function.task_cycles = values.known_at_launch(cycles, "the cost of a task")
     return Counted(*function.parameters[1:3])
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,7 +12,7 @@ from typing import Any, TypeAlias
 
 from firesteel import dtypes
 from firesteel.dtypes import DType
-from firesteel.errors import KernelError
+from firesteel.errors import Error, KernelError
 from firesteel.symbolic import Dim
 
 
@@ -54,6 +56,26 @@ class Instruction:
     operands: Sequence[Operand]
     detail: Any = None
     blocks: Sequence[Block] = ()
+    origin: str = ""  # For an access to memory in a user's kernel: its file and line.
+
+
+@dataclass(frozen=True)
+class Region:
+    """The memory that a pointer, and those made from it, may reach."""
+
+    name: str
+    count: Dim  # Of elements of that pointer's type.
+    is_read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the back end tells a user's kernel."""
+
+    vector_bytes: int
+    features: tuple[str, ...]
+    # Adds the code that records a failure, from its class and the parts of its message.
+    report: Callable[[type[Error], Sequence[Any]], None]
 
 
 @dataclass(eq=False)
@@ -69,8 +91,13 @@ class Function:
     arguments: dict[Hashable, Any] = field(default_factory=dict)  # Keys, in the order of the words.
     tasks: Dim = 1
     scratch_bytes: Dim = CACHE_LINE  # The first line is for `memo`.
+    task_cycles: Dim | None = None  # The kernel's own estimate for one task.
+    regions: dict[Operand, Region] = field(default_factory=dict)
+    setting: Setting | None = None
 
 
+ACCESSES = frozenset(("load", "store", "gather", "scatter", "atomic"))
+FOLDER = os.path.dirname(__file__) + os.sep  # noqa: PTH120 (as code objects spell it)
 Stack: TypeAlias = list[Block]
 _tracing: ContextVar[tuple[Function, Stack]] = ContextVar("tracing")
 
@@ -119,8 +146,18 @@ def append(instruction: Instruction) -> None:
     for operand in instruction.operands:
         if not is_usable(operand):
             raise KernelError("a value is used outside the loop or branch that computed it")
-    block().instructions.append(instruction)
-    function().length += 1
+    current, stack = _state()
+    if current.setting and instruction.operation in ACCESSES:
+        instruction.origin = _users_line()
+    stack[-1].instructions.append(instruction)
+    current.length += 1
+
+
+def _users_line() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(FOLDER):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
 def is_usable(operand: Operand) -> bool:

@@ -1,4 +1,4 @@
-"""Pointers, variables and scratch memory. Offsets count elements, and nothing checks them."""
+"""Pointers, variables and scratch memory. Offsets count elements, and only `bounds` checks them."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Pointer(Operand):
     def load(self, offset: Any, lanes: int = 1, mask: Number | None = None) -> Number:
         """Adjacent elements. Lanes outside the mask are zero, and their memory is not touched."""
         if self.dtype == dtypes.BOOL:
-            return self.of(dtypes.UINT8).load(offset, lanes, mask) != 0
+            return (self + offset).of(dtypes.UINT8).load(0, lanes, mask) != 0
         return emit("load", Type(self.dtype, lanes), [self + offset, *_masks(mask, lanes)])
 
     def store(self, offset: Any, value: Any, mask: Number | None = None) -> None:
@@ -113,18 +113,23 @@ def pointer_argument(key: Hashable, dtype: DTypeLike) -> Pointer:
 def local(dtype: DTypeLike, count: int) -> Pointer:
     """A small array on the stack, aligned to a cache line."""
     with ir.at_entry():
-        return _pointer("stack", dtype, [], count)
+        return _region(_pointer("stack", dtype, [], count), "a local array", count)
 
 
 def scratch(dtype: DTypeLike, count: Dim) -> Pointer:
     """An aligned array of any size, for the running thread alone. It starts undefined."""
-    function = ir.function()
+    function, count = ir.function(), values.known_at_launch(count, "the size of a scratch array")
     start = function.scratch_bytes
     lines = symbolic.ceil_div(count * dtypes.of(dtype).itemsize, CACHE_LINE)
     function.scratch_bytes = start + lines * CACHE_LINE
     base: Any = function.parameters[3]
     with ir.at_entry():
-        return (base + start).of(dtype)
+        return _region((base + start).of(dtype), "a scratch array", count)
+
+
+def _region(start: Pointer, name: str, count: Dim) -> Pointer:
+    ir.function().regions[start] = ir.Region(name, count)
+    return start
 
 
 def memo() -> Pointer:
@@ -139,7 +144,8 @@ class Variable:
 
     def __init__(self, initial: Any) -> None:
         initial = initial if isinstance(initial, Operand) else number(initial)
-        self._kind, self._slot = type(initial), Operand(initial.type)
+        self._kind = Pointer if initial.type.is_pointer else Number
+        self._slot = Operand(initial.type)
         with ir.at_entry():
             ir.append(Instruction("variable", self._slot, []))
         self.set(initial)

@@ -50,11 +50,12 @@ def kernel(function: _F) -> _F:
             lines = [
                 at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == file
             ]
-            if lines and not hasattr(error, "line"):
+            if lines and not hasattr(error, "line") and not file.startswith(ir.FOLDER):
                 error.args = (f"{file}, line {lines[-1]}: {error}",)
                 error.line = lines[-1]  # type: ignore[attr-defined]
             raise
 
+    traced.is_kernel = True  # type: ignore[attr-defined]
     return cast(_F, traced)
 
 

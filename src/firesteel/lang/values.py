@@ -279,6 +279,13 @@ def argument(key: Hashable) -> Number:
     return function.arguments[key]
 
 
+def known_at_launch(x: Any, role: str) -> Dim:
+    """`x`, which the launcher has to know, and so may not come from data or a loop."""
+    if not isinstance(x, int | np.integer | Expr):
+        raise KernelError(f"{role} must follow from shapes and attributes, but it is {x!r}")
+    return x if isinstance(x, Expr) else int(x)
+
+
 def size(dim: Dim, known: dict[Any, Any] | None = None) -> Any:
     """The value of an expression. `known` holds its loop indices, and gains each part computed.
     The parts that use none of those are the launcher's to compute, and arrive as arguments."""

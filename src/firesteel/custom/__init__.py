@@ -1,0 +1,5 @@
+"""Operators of a user's own."""
+
+from firesteel.custom.operator import Operator
+
+__all__ = ["Operator"]
