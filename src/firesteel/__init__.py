@@ -11,8 +11,10 @@ from firesteel.errors import *  # noqa: F403
 if TYPE_CHECKING:
     from firesteel import lang as lang
     from firesteel import ops as ops
+    from firesteel import pipeline as pipeline
     from firesteel.compiler import build as build
     from firesteel.compiler import read as read
+    from firesteel.format.image_input import ImageInput as ImageInput
     from firesteel.graph.network import Network as Network
     from firesteel.graph.network import Range as Range
     from firesteel.precision import compare_layers as compare_layers
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from firesteel.runtime.buffer import Buffer as Buffer
     from firesteel.runtime.device import Device as Device
     from firesteel.runtime.device import devices as devices
+    from firesteel.runtime.pictures import Picture as Picture
     from firesteel.runtime.profiler import Profiler as Profiler
     from firesteel.runtime.streams import Event as Event
     from firesteel.runtime.streams import Future as Future
@@ -31,7 +34,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_MODULES = ("backend", "export", "lang", "ops")
+_MODULES = ("backend", "export", "lang", "ops", "pipeline")
 _HOMES = {
     "Batcher": "runtime.batcher",
     "Buffer": "runtime.buffer",
@@ -40,7 +43,9 @@ _HOMES = {
     "Engine": "runtime",
     "Event": "runtime.streams",
     "Future": "runtime.streams",
+    "ImageInput": "format.image_input",
     "Network": "graph.network",
+    "Picture": "runtime.pictures",
     "Profiler": "runtime.profiler",
     "Range": "graph.network",
     "Stream": "runtime.streams",

@@ -18,16 +18,17 @@ from firesteel.backends.cpu.backend import CpuBackend
 from firesteel.backends.program import Backend, Progress
 from firesteel.errors import HostOperatorError, OptionError
 from firesteel.format import container
-from firesteel.format.manifest import Manifest, Program, TensorSpec
+from firesteel.format.manifest import Manifest, Program, TensorSpec, arguments
 from firesteel.graph import Graph, Network, Value, recipes
 from firesteel.graph.control import HostCall
 from firesteel.importers import read
 from firesteel.importers.onnx import weights as onnx_weights
 from firesteel.ops import composite
-from firesteel.passes.batching import batchings
+from firesteel.passes import images
 from firesteel.quantize import prequantized
 from firesteel.runtime import Engine, refit
-from firesteel.runtime.inputs import as_array, in_order
+from firesteel.runtime.inputs import as_array
+from firesteel.runtime.picture_inputs import native_inputs
 from firesteel.schedule import schedule
 from firesteel.schedule import text as plans
 from firesteel.schedule.plan import Plan
@@ -93,7 +94,7 @@ def build(
 
     With several targets the engine holds a program for each, and `load` takes the best that its
     machine can run. `layers` has the exceptions to `precision`, and `report` hears what a reduced
-    precision comes to on each target.
+    precision comes to on each target. `images` gives an `ImageInput` to inputs by name.
     """
     request = Request(Options.of(options), precision, layers, calibration, refittable, progress)
     backends = backends_for(target, request.options)
@@ -129,11 +130,11 @@ def _compile(
             for line in _effects(census, backend, program.target):
                 report(line)
     progress("packing weights", 0, 1)
-    (inputs, outputs), proved = specs(network), batchings(network.graph, request.refittable)
+    (inputs, outputs), proved = specs(network), images.batchings(network, request.refittable)
     manifest = Manifest(
         firesteel.__version__, inputs, outputs, network.metadata, tuple(programs), proved
     )
-    return container.assemble(manifest, sections)
+    return container.assemble(replace(manifest, pictures=images.picture_specs(network)), sections)
 
 
 def _recipe_sections(plan: Plan, program: Program, progress: Progress) -> dict[str, Any]:
@@ -228,7 +229,8 @@ class Host:
 
     def arrays(self, sample: Any) -> list[np.ndarray]:
         inputs, _ = specs(self.network)
-        return list(map(as_array, in_order(sample, inputs), inputs))
+        given = native_inputs(sample, arguments(inputs, images.picture_specs(self.network)), None)
+        return list(map(as_array, given, inputs))
 
     def compile(self, graph: Graph) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
         network = Network(graph, [str(n) for n in range(len(graph.outputs))])
@@ -261,6 +263,14 @@ def _backend(target: str, options: Options) -> Backend:
 
 
 def network_of(model: Any, reading: Mapping[str, Any]) -> Network:
+    """`reading` has the keywords of `read`, and perhaps `images`."""
+    reading = dict(reading)
+    if pictures := reading.pop("images", None):
+        network = network_of(model, reading)
+        shapes = images.pinned_shapes(network, pictures, reading.get("shapes") or {})
+        if shapes and not isinstance(model, Network):
+            network = network_of(model, reading | {"shapes": shapes})
+        return images.attach(network, pictures)
     if not isinstance(model, Network):
         return read(model, **reading)
     if any(value is not None for value in reading.values()):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import firesteel as fs
-from firesteel.cli import shapes, terminal, values
+from firesteel.cli import images, shapes, terminal, values
 
 _READING, _COMPILING, _GPU = "Reading the model", "Compiling", "Compiling for a GPU"
 _PRECISION = "Reduced precision"
@@ -72,6 +72,16 @@ class Recipe:
     ] = None
     signature: Annotated[
         str | None, _single("--signature", "NAME", "Which of a SavedModel's to read.", _READING)
+    ] = None
+    pictures: Annotated[
+        _Texts,
+        _repeated(
+            "--image",
+            "SETTINGS",
+            _READING,
+            "Take pictures of any size: perhaps an input's name, and the keywords of ImageInput. "
+            "`'x fit=crop shorter=256 mean=0.485,0.456,0.406 std=0.229,0.224,0.225'`.",
+        ),
     ] = None
     targets: Annotated[
         _Texts,
@@ -214,6 +224,7 @@ class Recipe:
         allowed = _listed(self.allowed_host_operators) or not self.refuses_host_operators
         return {
             "target": _listed(self.targets) or ["host"],
+            "images": images.image_inputs(self.pictures),
             "precision": self.precision,
             "layers": self._layers(),
             "calibration": self._calibration(),
@@ -243,8 +254,9 @@ class Recipe:
         return rules
 
     def _calibration(self) -> Any:
+        data = images.samples(self.calibration_data) if self.pictures else self.calibration_data
         given: dict[str, Any] = {
-            "data": self.calibration_data,
+            "data": data,
             "cache": self.calibration_cache,
             "method": self.calibration_method,
             "smoothing": self.smoothing,
@@ -252,7 +264,7 @@ class Recipe:
         }
         given = {key: value for key, value in given.items() if value is not None}
         if given.keys() == {"data"}:
-            return self.calibration_data
+            return data
         return fs.Calibrator(**given) if given else None
 
     def files(self) -> list[Path]:

@@ -95,6 +95,8 @@ def command(
             "--constant applies. For the size of an input, use --size"
         )
     engine = fs.load(path or recipe.build(model), device=device, threads=threads)
+    if engine.image.manifest.pictures:
+        raise fs.OptionError("ONNX Runtime takes no pictures: compare an engine without --image")
     sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))
     original = reference.as_onnx(model, recipe.reading(), sample.inputs, list(sample.outputs))
     expected = reference.outputs(original, recipe.pinned() | sample.inputs, list(sample.outputs))

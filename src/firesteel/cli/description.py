@@ -4,10 +4,10 @@ import stat
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from firesteel.cli import terminal
+from firesteel.cli import images, terminal
 from firesteel.errors import FileError
 from firesteel.format import container
-from firesteel.format.manifest import TensorSpec
+from firesteel.format.manifest import PictureSpec, TensorSpec
 
 
 def is_engine(path: Path) -> bool:
@@ -23,6 +23,8 @@ def is_engine(path: Path) -> bool:
 def show_tensors(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
     for title, specs in (("Inputs", inputs), ("Outputs", outputs)):
         terminal.show_section(title, [(spec.name, _type(spec), _bounds(spec)) for spec in specs])
+    if pictures := [spec for spec in inputs if isinstance(spec, PictureSpec)]:
+        terminal.show_section("Pictures", [(x.name, images.spelled(x.image)) for x in pictures])
 
 
 def _type(spec: TensorSpec) -> str:

@@ -21,7 +21,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="NAME=VALUE",
-        help="A .npy, .npz or ONNX .pb file, or values such as `16000` or `0,1,0`. "
+        help="A .npy, .npz or ONNX .pb file, a picture, or values such as `16000` or `0,1,0`. "
         "A file alone gives inputs by their names in it, or in order. Repeatable.",
     ),
 ]

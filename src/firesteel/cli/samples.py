@@ -13,8 +13,9 @@ import numpy as np
 
 import firesteel as fs
 from firesteel.cli import free_sizes, terminal, values
-from firesteel.format.manifest import TensorSpec
+from firesteel.format.manifest import PictureSpec, TensorSpec
 from firesteel.runtime.inputs import as_array
+from firesteel.runtime.picture_inputs import dense_shape
 
 # Integers are mostly rows of a table. Smaller ones are tried if the model refuses these.
 _INDEX_LIMITS = (100, 2, 1)
@@ -63,14 +64,17 @@ def sample(
     """A full set of inputs, on which the engine has run once."""
     specs = {spec.name: spec for spec in engine.inputs}
     given = values.given_inputs(assignments, engine.inputs)
+    shaped: dict[str, Any] = {}
     for name, value in given.items():
         if name not in specs:
             raise fs.InputError(f"there is no input {name!r}. The inputs are {list(specs)}")
-        # Converted here, so that no measurement includes it.
-        given[name] = as_array(value, specs[name]) if _is_tensor(specs[name]) else value
+        if isinstance(spec := specs[name], PictureSpec):
+            shaped[name] = np.broadcast_to(0, dense_shape(value, spec))
+        else:  # Converted here, so that no measurement includes it.
+            shaped[name] = given[name] = as_array(value, spec) if _is_tensor(spec) else value
     missing = [name for name in specs if name not in given]
     refusal = None
-    for found in itertools.islice(free_sizes.candidates(engine, sizes, given), _MOST_RUNS):
+    for found in itertools.islice(free_sizes.candidates(engine, sizes, shaped), _MOST_RUNS):
         shapes = dict(zip(specs, found, strict=True))
         try:
             return Sample(missing, *_first_run(engine, given, shapes))

@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
+import firesteel as fs
 from firesteel import tensor_files
+from firesteel.cli import images
 from firesteel.errors import InputError
-from firesteel.format.manifest import TensorSpec
+from firesteel.format.manifest import PictureSpec, TensorSpec
 
 _WORDS = {"true": True, "false": False, "nan": math.nan, "inf": math.inf, "infinity": math.inf}
 
@@ -30,10 +32,16 @@ class Assignment:
     key: str | None = None
     values: np.ndarray | None = None
 
+    @property
+    def is_picture(self) -> bool:
+        return self.path is not None and images.is_picture(self.path)
+
     def array(self) -> np.ndarray:
         if self.path is None:
             assert self.values is not None
             return self.values
+        if self.is_picture:
+            return fs.pipeline.decode(self.path).array()[None]
         arrays = tensor_files.read(self.path)
         if self.key is None and len(arrays) == 1:
             return next(iter(arrays.values()))
@@ -94,27 +102,27 @@ def paths(assignments: Iterable[Assignment]) -> list[Path]:
 
 def given_inputs(assignments: Iterable[Assignment], specs: Sequence[TensorSpec]) -> dict[str, Any]:
     """Values by input name. Those with no name go, in order, to the inputs that are left."""
-    named: list[tuple[str, Any, bool]] = []
-    unnamed: list[tuple[np.ndarray, bool]] = []
+    named: list[tuple[str, Any, Assignment]] = []
+    unnamed: list[tuple[np.ndarray, Assignment]] = []
     by_name = {spec.name: spec for spec in specs}
     for each in assignments:
         if each.name is not None:
-            named.append((each.name, each.array(), each.path is None))
-        elif each.path is None or each.key is not None:
-            unnamed.append((each.array(), each.path is None))
+            named.append((each.name, each.array(), each))
+        elif each.path is None or each.key is not None or each.is_picture:
+            unnamed.append((each.array(), each))
         elif list(arrays := tensor_files.read(each.path)) in ([""], ["arr_0"]):
-            unnamed += [(x, False) for x in arrays.values()]
+            unnamed += [(x, each) for x in arrays.values()]
         else:
-            named += [(name, x, False) for name, x in _with_sequences(arrays, specs).items()]
+            named += [(name, x, each) for name, x in _with_sequences(arrays, specs).items()]
     left = [name for name in by_name if all(name != taken for taken, _, _ in named)]
     if len(unnamed) > len(left):
         raise InputError(f"there are more values than inputs. The inputs are {list(by_name)}")
     given = {}
-    for name, value, is_inline in named + [(n, *x) for n, x in zip(left, unnamed, strict=False)]:
+    for name, value, source in named + [(n, *x) for n, x in zip(left, unnamed, strict=False)]:
         if name in given:
             raise InputError(f"input {name!r} is given twice")
         is_tensor = name in by_name and isinstance(value, np.ndarray)
-        given[name] = _fitted(value, by_name[name], is_inline) if is_tensor else value
+        given[name] = _fitted(value, by_name[name], source) if is_tensor else value
     return given
 
 
@@ -130,8 +138,17 @@ def _with_sequences(arrays: dict[str, np.ndarray], specs: Sequence[TensorSpec]) 
     return gathered
 
 
-def _fitted(array: np.ndarray, spec: TensorSpec, is_inline: bool) -> np.ndarray:
-    if is_inline:  # Nobody wants to type the brackets of a batch of one.
+def _fitted(array: np.ndarray, spec: TensorSpec, source: Assignment) -> Any:
+    if source.is_picture and isinstance(spec, PictureSpec):
+        return fs.Picture(array[0])  # It is RGB, whatever the engine takes an array for.
+    if source.is_picture and (spec.dtype != np.uint8 or spec.shape[-1:] != (3,)):
+        raise InputError(
+            f"input {spec.name!r} is {spec}, and not a picture. To give it "
+            f"{str(source.path)!r}, build the engine with --image"
+        )
+    if source.is_picture:
+        return array if len(spec.shape) == array.ndim else array[0]
+    if source.path is None:  # Nobody wants to type the brackets of a batch of one.
         return array.reshape((1,) * (len(spec.shape) - array.ndim) + array.shape)
     # `numpy.save` writes bfloat16 and its kin as raw bytes.
     is_raw = array.dtype == np.dtype((np.void, spec.dtype.itemsize)) and spec.dtype.kind == "V"

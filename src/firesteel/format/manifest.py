@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel import dtypes, errors
+from firesteel.format.image_input import ImageInput
+from firesteel.format.pictures import native_names
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,13 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class PictureSpec(TensorSpec):
+    """An input that takes pictures. Its shape is that of a batch of them as one tensor."""
+
+    image: ImageInput
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,20 @@ class Manifest:
     batchings: tuple[Batching, ...] = ()
     # For a refittable engine from ONNX: a digest of all in the model that a refit cannot change.
     frozen: str = ""
+    pictures: tuple[PictureSpec, ...] = ()
+
+    @property
+    def arguments(self) -> tuple[TensorSpec, ...]:
+        return arguments(self.inputs, self.pictures)
+
+
+def arguments(
+    inputs: Sequence[TensorSpec], pictures: Sequence[PictureSpec]
+) -> tuple[TensorSpec, ...]:
+    """The inputs as Python callers give them: one for the three native ones of a picture."""
+    own = {spec.name: spec for spec in pictures}
+    hidden = {name for picture in own for name in native_names(picture)[1:]}
+    return tuple(own.get(spec.name, spec) for spec in inputs if spec.name not in hidden)
 
 
 def to_json(item: Any) -> Any:
@@ -109,6 +132,10 @@ def from_json(data: dict[str, Any]) -> Manifest:
     def specs(entries: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
         return tuple(_make(TensorSpec, entry, dtype=dtypes.of(entry["dtype"])) for entry in entries)
 
+    def picture(entry: dict[str, Any]) -> PictureSpec:
+        image = _make(ImageInput, entry["image"])
+        return _make(PictureSpec, entry, dtype=dtypes.UINT8, image=image)
+
     def program(entry: dict[str, Any]) -> Program:
         lists = {"failures": Message, "launches": Launch, "host_calls": HostCall}
         parts = {name: tuple(_make(kind, x) for x in entry[name]) for name, kind in lists.items()}
@@ -121,6 +148,7 @@ def from_json(data: dict[str, Any]) -> Manifest:
         outputs=specs(data["outputs"]),
         programs=tuple(map(program, data["programs"])),
         batchings=tuple(_make(Batching, entry) for entry in data["batchings"]),
+        pictures=tuple(map(picture, data.get("pictures", ()))),
     )
 
 

@@ -21,6 +21,7 @@ from firesteel.runtime import refit, streams, tracing
 from firesteel.runtime.budget import Budget
 from firesteel.runtime.device import Device
 from firesteel.runtime.host import Operators
+from firesteel.runtime.picture_placement import PicturePlacement
 from firesteel.runtime.placement import Placement, choose
 from firesteel.runtime.streams import Future, Stream
 
@@ -75,7 +76,7 @@ class Engine:
         operators: Operators | None = None,
         memory_limit: int | None = None,
     ) -> None:
-        self.inputs: tuple[TensorSpec, ...] = image.manifest.inputs
+        self.inputs: tuple[TensorSpec, ...] = image.manifest.arguments
         self.outputs: tuple[TensorSpec, ...] = image.manifest.outputs
         self.metadata: dict[str, str] = dict(image.manifest.metadata)
         self.image = image
@@ -115,7 +116,8 @@ class Engine:
 
     def _place(self, image: Image) -> Placement:
         chosen = choose(image, self._device, self._insists)
-        return Placement(image, *chosen, self._threads, self._operators)
+        kind = PicturePlacement if image.manifest.pictures else Placement
+        return kind(image, *chosen, self._threads, self._operators)
 
     def _placed(self) -> Placement:
         if self._placement is None:

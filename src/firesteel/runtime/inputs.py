@@ -10,7 +10,7 @@ import numpy as np
 
 from firesteel import dtypes
 from firesteel.errors import InputError, OutOfMemoryError, ShapeError
-from firesteel.format.manifest import TensorSpec
+from firesteel.format.manifest import PictureSpec, TensorSpec
 
 
 def in_order(given: Any, specs: Sequence[TensorSpec]) -> list[Any]:
@@ -25,6 +25,8 @@ def in_order(given: Any, specs: Sequence[TensorSpec]) -> list[Any]:
         values = list(given) if isinstance(given, list | tuple) else [given]
         if len(values) == len(specs):
             return values
+        if isinstance(given, list) and [type(spec) for spec in specs] == [PictureSpec]:
+            return [values]  # A batch of pictures.
         faults = [f"got {len(values)} inputs by position"]
     takes = ", ".join(f"{spec.name!r} ({spec})" for spec in specs) or "no inputs"
     raise InputError(f"{', and '.join(faults)}. The engine takes {takes}")

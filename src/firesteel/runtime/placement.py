@@ -66,6 +66,7 @@ class Placement:
         self.module, self.operators = device.link(image, program, threads), operators
         self.image, self.device = image, device
         self.inputs, self.outputs = image.manifest.inputs, image.manifest.outputs
+        self.arguments = image.manifest.arguments
         self._input_names = [spec.name for spec in self.inputs]
         self._output_names = [spec.name for spec in self.outputs]
         self._output_numbers = {name: n for n, name in enumerate(self._output_names)}
@@ -237,14 +238,18 @@ class Placement:
     def footprint(self, inputs: Any) -> int:
         """The bytes of a run's inputs, outputs and workspace, as far as shapes decide them. It
         reads no values, as earlier work on a stream may have yet to write them."""
-        shapes = []
-        for x, spec in zip(conversions.in_order(inputs, self.inputs), self.inputs, strict=True):
-            is_boxed = conversions.is_boxed(spec)
-            shapes.append(() if is_boxed else buffer.as_tensor(x, f"input {spec.name!r}").shape)
-            conversions.check_rank(shapes[-1], spec)
+        shapes = list(
+            map(self._shape, conversions.in_order(inputs, self.arguments), self.arguments)
+        )
         results, workspace = self.measure(shapes)
-        pairs = zip(shapes + results, self.inputs + self.outputs, strict=True)
+        pairs = zip(shapes + results, self.arguments + self.outputs, strict=True)
         return workspace + sum(math.prod(x) * s.dtype.itemsize for x, s in pairs if x is not None)
+
+    def _shape(self, x: Any, spec: TensorSpec) -> tuple[int, ...]:
+        is_boxed = conversions.is_boxed(spec)
+        shape = () if is_boxed else buffer.as_tensor(x, f"input {spec.name!r}").shape
+        conversions.check_rank(shape, spec)
+        return shape
 
 
 def _blank_results(

@@ -22,6 +22,7 @@ from firesteel.backends.cpu import (
     paged_attention,
     pool,
     product,
+    resample,
     serial,
     winograd,
     winograd_kernel,
@@ -32,6 +33,7 @@ from firesteel.dtypes import FLOAT32
 from firesteel.format.manifest import Processor, Program
 from firesteel.graph import Graph, rewrite
 from firesteel.graph.products import Conv
+from firesteel.graph.resample import Resample
 from firesteel.graph.serial import Scan, Sort, Suppress
 from firesteel.schedule.plan import Kernel, Plan
 from firesteel.symbolic import Dim, Shape
@@ -44,6 +46,7 @@ _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     depthwise.DepthwiseConv: depthwise.generate,
     winograd.WinogradConv: winograd_kernel.generate,
     attention.PackedAttention: attention.generate,
+    Resample: resample.generate,
     block_product.PackedBlockMatMul: block_product.generate,
     paged_attention.CachedAttention: paged_attention.generate,
     Scan: serial.generate_scan,
