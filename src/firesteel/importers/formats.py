@@ -98,7 +98,7 @@ def recognize(model: Any) -> Format:
     return Format.PYTORCH if "torch" in packages else Format.ONNX
 
 
-def refuse_foreign(head: bytes, what: str) -> None:
+def _refuse_foreign(head: bytes, what: str) -> None:
     """Raise if a file that begins like this is of a kind that Firesteel does not read."""
     if head.startswith(b"version https://git-lfs"):
         raise ModelError(f"{what} is a Git LFS pointer, not the model. Run `git lfs pull`")
@@ -107,6 +107,16 @@ def refuse_foreign(head: bytes, what: str) -> None:
     for pattern, kind in _BY_CONTENTS.items():
         if re.match(pattern, head, re.DOTALL):
             raise UnsupportedError(f"{what} is {kind}")
+
+
+def contents(file: str | os.PathLike[str] | bytes, what: str) -> bytes:
+    """All of a file that is of no foreign kind."""
+    try:
+        data = Path(file).read_bytes() if isinstance(file, str | os.PathLike) else bytes(file)
+    except OSError as error:
+        raise FileError(f"cannot read {what}: {error.strerror}") from None
+    _refuse_foreign(data, what)
+    return data
 
 
 def _of_path(path: Path, what: str) -> Format:
@@ -132,7 +142,7 @@ def _of_folder(path: Path, what: str) -> Format:
 
 
 def _of_contents(head: bytes, source: Path | io.BytesIO, suffix: str, what: str) -> Format:
-    refuse_foreign(head, what)
+    _refuse_foreign(head, what)
     if head.startswith(b"PK\x03\x04"):
         return _of_archive(source, what)
     if head.startswith(b"\x89HDF"):

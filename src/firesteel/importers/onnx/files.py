@@ -11,7 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from firesteel.errors import FileError, ModelError, OptionError
-from firesteel.importers.formats import refuse_foreign
+from firesteel.importers.formats import contents
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -23,12 +23,9 @@ def load(model: Model) -> tuple[ir.Model, Path | None]:
     if isinstance(model, onnx.ModelProto):
         proto = model
     elif isinstance(model, bytes | bytearray | memoryview):
-        proto = _parse(bytes(model), what)
+        proto = parse(bytes(model), what)
     elif path:
-        try:
-            proto = _parse(path.read_bytes(), what)
-        except OSError as error:
-            raise FileError(f"cannot read {what}: {error.strerror}") from None
+        proto = parse(path, what)
     else:
         raise OptionError(
             "a model is a path, bytes or a ModelProto, or an object of PyTorch, TensorFlow or "
@@ -64,10 +61,9 @@ def _name_constants_apart(main: ir.Graph) -> None:
             taken.add(value.name)
 
 
-def _parse(data: bytes, what: str) -> onnx.ModelProto:
-    refuse_foreign(data, what)
+def parse(file: Path | bytes, what: str) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.ModelProto.FromString(contents(file, what))
     except DecodeError as error:
         message = "is not an ONNX model, or is truncated, damaged or nested too deeply"
         raise ModelError(f"{what} {message} ({error})") from None
