@@ -68,7 +68,7 @@ def calling():
     x = graph.Value(dtypes.FLOAT32, (symbolic.symbol("n"),), name="x")
     with graph.building(graph.Graph([x])) as body:
         body.outputs = [fs.ops.cast(graph.emit(HostCall("hook", "", (x.type,)), x), x.dtype) * 2]
-    return fs.build(fs.Network(body, ["y"]))
+    return fs.build(graph.Network(body, ["y"]))
 
 
 class Gate:

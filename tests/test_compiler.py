@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import firesteel as fs
-from firesteel import compiler, ops
+from firesteel import compiler, graph, ops
 from tests import graphs
 from tests.onnx_models import parse
 
@@ -47,7 +47,7 @@ def test_two_builds_give_the_same_file(tmp_path):
 def test_builds_can_run_in_several_threads():
     def build_and_check(n):
         traced = graphs.trace(lambda x: ops.softmax(ops.reshape(x, (-1, 2)) + n, 0), ("a", "b", 2))
-        graphs.agree(traced, fs.build(fs.Network(traced, ["y"])), graphs.random(3, 5, 2))
+        graphs.agree(traced, fs.build(graph.Network(traced, ["y"])), graphs.random(3, 5, 2))
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(build_and_check, range(8)))

@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     from firesteel import pipeline as pipeline
     from firesteel.compiler import build as build
     from firesteel.compiler import read as read
+    from firesteel.custom import Operator as Operator
     from firesteel.format.image_input import ImageInput as ImageInput
-    from firesteel.graph.network import Network as Network
     from firesteel.graph.network import Range as Range
+    from firesteel.network import Layer as Layer
+    from firesteel.network import Network as Network
+    from firesteel.network import Tensor as Tensor
+    from firesteel.network import rewrite as rewrite
     from firesteel.precision import compare_layers as compare_layers
     from firesteel.precision import tune as tune
     from firesteel.quantize import Calibrator as Calibrator
@@ -44,16 +48,20 @@ _HOMES = {
     "Event": "runtime.streams",
     "Future": "runtime.streams",
     "ImageInput": "format.image_input",
-    "Network": "graph.network",
     "Picture": "runtime.pictures",
+    "Operator": "custom",
+    "Layer": "network",
+    "Network": "network",
     "Profiler": "runtime.profiler",
     "Range": "graph.network",
     "Stream": "runtime.streams",
+    "Tensor": "network",
     "build": "compiler",
     "compare_layers": "precision",
     "devices": "runtime.device",
     "load": "runtime",
     "read": "compiler",
+    "rewrite": "network",
     "tune": "precision",
 }
 

@@ -12,7 +12,9 @@ import numpy as np
 
 import firesteel
 from firesteel import graph as graphs
-from firesteel import ops, passes, quantize, symbolic
+from firesteel import importers, ops, passes, quantize, symbolic
+from firesteel import network as networks
+from firesteel.backends import custom
 from firesteel.backends.cpu import targets
 from firesteel.backends.cpu.backend import CpuBackend
 from firesteel.backends.program import Backend, Progress
@@ -21,7 +23,6 @@ from firesteel.format import container
 from firesteel.format.manifest import Manifest, Program, TensorSpec, arguments
 from firesteel.graph import Graph, Network, Value, recipes
 from firesteel.graph.control import HostCall
-from firesteel.importers import read
 from firesteel.importers.onnx import weights as onnx_weights
 from firesteel.ops import composite
 from firesteel.passes import images
@@ -77,6 +78,17 @@ class Request:
     progress: Progress = _unheard
 
 
+def read(
+    model: Any, *, rewrites: Sequence[Callable[..., Any]] = (), **reading: Any
+) -> networks.Network:
+    """Read a model, with the keywords of `firesteel.importers.read`: `shapes`, `dtypes`,
+    `constants`, `inputs`, `outputs`, `operators`, and those of its format.
+
+    `rewrites` are passes of your own. Each is called with the network, in turn, and edits it.
+    """
+    return networks.Network.of(importers.read(model, **reading), rewrites)
+
+
 def build(
     model: Any,
     *,
@@ -100,12 +112,11 @@ def build(
     backends = backends_for(target, request.options)
     progress("reading", 0, 1)
     network = network_of(model, reading)
-    _refuse_host_operators(network.graph, request.options.host_operators)
     image = _compile(network, backends, request, report)
     if refittable and network.origin is not None:
         _, frozen = onnx_weights.split(network.origin, refit.weights(image))
         image = replace(image, manifest=replace(image.manifest, frozen=frozen))
-    return Engine(image)
+    return Engine(image, operators=custom.operators_of(network.graph))
 
 
 def _compile(
@@ -196,7 +207,10 @@ def prepared(
 
 
 def _lowered(graph: Graph, scheme: quantize.Scheme, backend: Backend, request: Request) -> Graph:
-    return _checked(backend.lower(scheme.apply(graph, wishes(backend, request.refittable))))
+    graph = scheme.apply(graph, wishes(backend, request.refittable))
+    graph = custom.choose_bodies(graph, is_gpu=not isinstance(backend, CpuBackend))
+    _refuse_host_operators(graph, request.options.host_operators)
+    return _checked(backend.lower(graph))
 
 
 def wishes(backend: Backend, refittable: bool = False) -> quantize.Target:
@@ -235,7 +249,8 @@ class Host:
     def compile(self, graph: Graph) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
         network = Network(graph, [str(n) for n in range(len(graph.outputs))])
         request = Request(Options(skip_passes=passes.NAMES), progress=self.progress)
-        engine = Engine(_compile(network, backends_for("host", request.options), request))
+        image = _compile(network, backends_for("host", request.options), request)
+        engine = Engine(image, operators=custom.operators_of(graph))
         return lambda inputs: list(engine.run(list(inputs)).values())
 
 
@@ -272,7 +287,9 @@ def network_of(model: Any, reading: Mapping[str, Any]) -> Network:
             network = network_of(model, reading | {"shapes": shapes})
         return images.attach(network, pictures)
     if not isinstance(model, Network):
-        return read(model, **reading)
+        whole = read(model, **reading)
+        # Its layers hold a second copy of the weights, which a build can do without.
+        return Network(whole.graph, whole.output_names, whole.metadata, whole.origin)
     if any(value is not None for value in reading.values()):
         raise OptionError(f"this network is already read: give {', '.join(reading)} to `read`")
     return model

@@ -219,7 +219,7 @@ def test_a_pickle_keeps_the_options():
 
 
 def test_operators_of_the_user():
-    with pytest.raises(fs.HostOperatorError, match=r"\['hook'\].*`operators`"):
+    with pytest.raises(fs.HostOperatorError, match=r"'hook'.*`operators`"):
         fs.load(engines.calling())
     answers = iter([lambda x: [x + 1], lambda x: 1 / 0, lambda x: [x[1:]], lambda x: [x]])
     engine = fs.load(engines.calling(), operators={"hook": lambda x: next(answers)(x)})

@@ -120,7 +120,7 @@ def test_two_weights_with_one_name_are_never_taken_for_one():
         with graph.building(graph.Graph([x])) as body:
             w, v = (fs.ops.constant(np.float32(data), name="w") for data in ([1, 2], second))
             body.outputs = [x * w + v]
-        return fs.Network(body, ["y"])
+        return graph.Network(body, ["y"])
 
     with pytest.raises(fs.ModelError, match="two different weights are named 'w'"):
         fs.build(network([3, 4]), refittable=True).refit({})

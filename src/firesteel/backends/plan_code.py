@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from firesteel import errors, lang, symbolic
-from firesteel.backends.program import FAILURE_RECORD, Bytes, KernelCode, Slot
+from firesteel.backends.program import FAILURE_RECORD, Bytes, External, KernelCode, Slot
 from firesteel.dtypes import FLOAT64, INT64
 from firesteel.format import abi, manifest
 from firesteel.format.abi import Run
@@ -43,6 +43,7 @@ class Linked:
     failures: dict[Failure, int] = field(default_factory=dict)
     sites: dict[Step, int] = field(default_factory=dict)
     host_calls: list[steps.CallHost] = field(default_factory=list)
+    externals: dict[str, int] = field(default_factory=dict)
 
     def number(self, failure: Failure) -> int:
         return self.failures.setdefault(failure, len(self.failures) + 1)
@@ -61,6 +62,7 @@ class Linked:
             failures=tuple(map(_failure_entry, self.failures)),
             launches=tuple(_launch_entry(launch, order) for launch in self.plan.launches),
             host_calls=tuple(map(_host_entry, self.host_calls)),
+            functions=tuple(self.externals),
             updates=tuple(self.plan.updates),
         )
         return program, {**sections, "weights": self.arrays}
@@ -239,6 +241,9 @@ class _Frame:
         for n, key in enumerate(code.arguments):
             if isinstance(key, Slot):
                 self.words[n] = self.address(step.buffers[key.number])
+            elif isinstance(key, External):
+                number = self.linked.externals.setdefault(key.name, len(self.linked.externals))
+                self.words[n] = lang.pointer(self.state[Run.FUNCTIONS], INT64)[number]
             elif isinstance(key, Failure):
                 self.words[n] = self.linked.number(key)
             elif isinstance(key, Expr | int):

@@ -44,6 +44,13 @@ class Slot:
     number: int
 
 
+@dataclass(frozen=True)
+class External:
+    """As an argument of a kernel: the address of the C function of the operator of this name."""
+
+    name: str
+
+
 FAILURE_RECORD = "failure record"
 """As an argument of a kernel: the address at which it reports a failed check."""
 
@@ -51,7 +58,7 @@ FAILURE_RECORD = "failure record"
 @dataclass(frozen=True)
 class KernelCode:
     name: str
-    # One word each: a `Slot`, a size, `FAILURE_RECORD`, or a `Failure`, for its number.
+    # One word each: a `Slot`, an `External`, a size, `FAILURE_RECORD`, or a `Failure`'s number.
     arguments: tuple[Hashable, ...]
     tasks: Dim
     scratch_bytes: Dim = 0  # For each thread.

@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 import firesteel as fs
-from firesteel.cli import free_sizes, options, samples, terminal, timing, values
+from firesteel.cli import free_sizes, operators, options, samples, terminal, timing, values
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
@@ -32,13 +32,14 @@ def command(
     ] = 1,
     device: options.Device = None,
     threads: options.Threads = None,
+    operator_files: options.Operators = None,
     duration: options.Duration = 3,
     as_json: options.Json = False,
 ) -> None:
     """Measure an engine's throughput and latency. Inputs that are not given are made up."""
     options.check_amount("--duration", duration)
     assignments = list(map(values.assignment, inputs or ()))
-    engine = fs.load(path, device=device, threads=threads)
+    engine = fs.load(path, device=device, threads=threads, operators=operators.load(operator_files))
     sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))
     runner = engine
     if batch is not None:

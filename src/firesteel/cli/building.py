@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import firesteel as fs
-from firesteel.cli import images, shapes, terminal, values
+from firesteel.cli import images, operators, options, shapes, terminal, values
 
 _READING, _COMPILING, _GPU = "Reading the model", "Compiling", "Compiling for a GPU"
 _PRECISION = "Reduced precision"
@@ -83,6 +83,7 @@ class Recipe:
             "`'x fit=crop shorter=256 mean=0.485,0.456,0.406 std=0.229,0.224,0.225'`.",
         ),
     ] = None
+    operator_files: options.Operators = None
     targets: Annotated[
         _Texts,
         _repeated(
@@ -187,7 +188,7 @@ class Recipe:
 
     @property
     def is_default(self) -> bool:
-        return self == Recipe()
+        return self == Recipe(operator_files=self.operator_files)
 
     @property
     def only_reads(self) -> bool:
@@ -215,6 +216,7 @@ class Recipe:
             "constants": self.pinned(),
             "inputs": self.cut_inputs or None,
             "outputs": self.cut_outputs or None,
+            "operators": operators.load(self.operator_files) or None,
             "weights": self.weights,
             "signature": self.signature,
         }
@@ -270,7 +272,7 @@ class Recipe:
     def files(self) -> list[Path]:
         """Those that it reads, which no output may replace."""
         own = (self.weights, self.layer_file, self.calibration_cache, self.calibration_data)
-        return [*values.paths(self.pins()), *filter(None, own)]
+        return [*values.paths(self.pins()), *filter(None, own), *(self.operator_files or ())]
 
     def build(self, model: Path, report: Callable[[str], object] = str) -> "fs.Engine":
         keywords = self.reading() | self.compiling()

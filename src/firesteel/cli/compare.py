@@ -94,7 +94,8 @@ def command(
             "the engine is already built, so of the options for reading and compiling only "
             "--constant applies. For the size of an input, use --size"
         )
-    engine = fs.load(path or recipe.build(model), device=device, threads=threads)
+    own = recipe.reading()["operators"]
+    engine = fs.load(path or recipe.build(model), device=device, threads=threads, operators=own)
     if engine.image.manifest.pictures:
         raise fs.OptionError("ONNX Runtime takes no pictures: compare an engine without --image")
     sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))

@@ -12,6 +12,7 @@ from firesteel.cli import description, free_sizes, options, terminal
 from firesteel.cli.building import Recipe, takes_recipe
 from firesteel.format import container, manifest
 from firesteel.format.manifest import Program
+from firesteel.format.operators import PREFIX
 
 _METADATA_SHOWN = 100
 
@@ -44,7 +45,8 @@ def command(
                 f"{str(path)!r} is an engine, which holds no graph. --stage and the options for "
                 "reading and compiling need the model. For the size of an input, use --size"
             )
-        _engine(fs.Engine(container.read(path)), sizes, lists_kernels, as_json)
+        engine = fs.Engine(container.read(path), operators=recipe.reading()["operators"])
+        _engine(engine, sizes, lists_kernels, as_json)
     elif stage is not None:
         if as_json or lists_kernels or sizes:
             raise fs.OptionError("--stage goes with none of --json, --kernels and --size")
@@ -69,11 +71,13 @@ def _stage(path: Path, stage: str, recipe: Recipe) -> None:
 
 def _model(path: Path, recipe: Recipe, as_json: bool) -> None:
     from firesteel import compiler
+    from firesteel.backends import custom
     from firesteel.graph.control import HostCall
 
     network = fs.read(path, **recipe.reading())
     inputs, outputs = compiler.specs(network)
-    nodes = list(network.graph.walk())
+    # A GPU takes every kind of body, and falls back on Python just where a CPU does.
+    nodes = list(custom.choose_bodies(network.graph, is_gpu=True).walk())
     layers = dict.fromkeys(str(n.source) for n in nodes if isinstance(n.primitive, HostCall))
     if as_json:
         terminal.show_json(_common(inputs, outputs, list(layers), network.metadata))
@@ -135,6 +139,7 @@ def _target(image: container.Image, program: Program) -> dict[str, Any]:
             for name in image.sections
             if name.startswith(prefix)
         },
+        "c_functions": [name.removeprefix(PREFIX) for name in program.functions],
         "kernels": len(program.kernels),
         "launches": list(map(manifest.to_json, program.launches)),
     }
@@ -177,6 +182,8 @@ def _show_target(target: Mapping[str, Any], lists_kernels: bool) -> None:
         ),
         ("refittable", "yes" if "recipe" in target["sections"] else "no"),
     ]
+    if target["c_functions"]:
+        rows.append(("C functions", ", ".join(target["c_functions"])))
     verdict = f" (cannot run here: {obstacle})" if obstacle else ""
     terminal.show_section(f"Target {target['target']}{verdict}", rows)
     if lists_kernels:

@@ -35,6 +35,14 @@ Device = Annotated[
         "--device", metavar="DEVICE", help="`cpu`, some cores such as `cpu:0-3`, or `cuda:0`."
     ),
 ]
+Operators = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--operators",
+        metavar="FILE",
+        help="A Python file that defines custom operators. It is run. Repeatable.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 _SIZES = (
     "For inputs that are not given: a free size, `sequence_length=128`, or an input's whole "

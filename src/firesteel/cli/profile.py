@@ -7,7 +7,16 @@ from typing import Annotated, Any
 import typer
 
 import firesteel as fs
-from firesteel.cli import description, free_sizes, options, samples, terminal, timing, values
+from firesteel.cli import (
+    description,
+    free_sizes,
+    operators,
+    options,
+    samples,
+    terminal,
+    timing,
+    values,
+)
 from firesteel.cli.destinations import check_destination
 from firesteel.runtime.limits import Limits
 from firesteel.runtime.profiler import Timing
@@ -22,6 +31,7 @@ def command(
     sizes: options.SizesOrShapes = None,
     device: options.Device = None,
     threads: options.Threads = None,
+    operator_files: options.Operators = None,
     duration: options.Duration = 2,
     top: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many rows each table has. 0 is for all.")
@@ -43,7 +53,7 @@ def command(
     assignments = list(map(values.assignment, inputs or ()))
     if timeline:
         check_destination(timeline, [path, *values.paths(assignments)])
-    engine = fs.load(path, device=device, threads=threads)
+    engine = fs.load(path, device=device, threads=threads, operators=operators.load(operator_files))
     sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))
     timing.in_turn(lambda: engine.run(sample.inputs), duration * timing.WARM_UP)
     with fs.Profiler(max_events=_TIMELINE_EVENTS if timeline else 0) as profiler:

@@ -37,6 +37,7 @@ class Run(IntEnum):
     SIGNAL_THREAD = 13  # The `pthread_t` that checks in during a long run, or 0.
     SEED = 14
     WORK = 15  # 0, or the address of running totals of operations and bytes for each launch site.
+    FUNCTIONS = 16  # The address of the address of each of the program's C functions.
     # The rest are written during a run, and so are kept off the line where workers poll CANCEL.
     FAILURE = 24  # 0, or the number of a message, followed by the integers that it quotes.
     HOST_CALL = FAILURE + 1 + MAX_DETAILS  # For `call_host`: the call's number,

@@ -81,6 +81,7 @@ class Program:
     failures: tuple[Message, ...]
     launches: tuple[Launch, ...]
     host_calls: tuple[HostCall, ...]
+    functions: tuple[str, ...] = ()  # The custom operators whose C functions it calls.
     # The number of each output that may be given the very memory of an input, and that input's.
     updates: tuple[tuple[int, int], ...] = ()
 

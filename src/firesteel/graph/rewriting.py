@@ -10,8 +10,8 @@ from firesteel.graph import builder
 from firesteel.graph.core import Graph, Node, Primitive, Value
 from firesteel.symbolic import Symbol
 
-Rule: TypeAlias = Callable[..., Value | None]
-"""`rule(primitive, *inputs)` builds a replacement for a node with one output, or returns None.
+Rule: TypeAlias = Callable[..., Value | Sequence[Value] | None]
+"""`rule(primitive, *inputs)` builds a replacement for a node's outputs, or returns None.
 The inputs are values of the new graph, so the rule sees what was rewritten above it."""
 
 
@@ -61,7 +61,7 @@ def _copy(old: Graph, new: Graph, rules: Sequence[Rule], values: ChainMap[Value,
 def _replace(primitive: Primitive, inputs: list[Value], rules: Sequence[Rule]) -> Sequence[Value]:
     for rule in rules:
         if (result := rule(primitive, *inputs)) is not None:
-            return [result]
+            return [result] if isinstance(result, Value) else result
     return builder.emit_all(primitive, *inputs)
 
 

@@ -29,6 +29,9 @@ def tensors(*operands: Any) -> list[Value]:
 
 
 def _tensor(x: Any, dtype: np.dtype) -> Value:
+    if isinstance(x, float) and dtypes.is_integer(dtype) and not x.is_integer():
+        message = f"{x} is not an integer, but the other operand is {dtype.name}. Cast it first"
+        raise builder.failure(ModelError, message).exception()
     return from_sizes(x, dtype) if isinstance(x, Expr) else constant(x, dtype)
 
 

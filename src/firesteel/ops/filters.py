@@ -88,7 +88,7 @@ def _centres(at: Value, scale: Value, image: ImageInput) -> Value:
         return (at + 0.5) * scale
     steps = ops.where(ops.arange(at.shape[1])[:, None] < 1, 0.5 * scale, scale)
     picture, _, tap = ops.positions(at.shape)
-    return ops.gather(ops.scan("add", steps, 1), picture, ops.cast(at, INT64), tap)
+    return ops.gather_unchecked(ops.scan("add", steps, 1), picture, ops.cast(at, INT64), tap)
 
 
 def _weight(image: ImageInput, distance: Value) -> Value:

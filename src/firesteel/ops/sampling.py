@@ -34,7 +34,7 @@ def sample(
 
     def blend(index: list[Value], inside: list[Value]) -> Value:
         if len(index) == len(coordinates):
-            pixels = ops.gather(x, images, channels, *index)
+            pixels = ops.gather_unchecked(x, images, channels, *index)
             return ops.where(reduce(Value.__and__, inside), pixels, 0) if inside else pixels
         extent = x.shape[2 + len(index)]
         parts = []
@@ -205,7 +205,7 @@ def roi_max_pool(x: Value, images: Value, boxes: Value, bins: Sequence[int]) -> 
             index.append(_spread(reads, axis))
             filled.append(_spread(low < high, axis)[..., 0, 0])
         channels = ops.unsqueeze(ops.arange(x.shape[1]), range(1, 5))
-        values = ops.gather(x, ops.unsqueeze(images, range(1, 6)), channels, *index)
+        values = ops.gather_unchecked(x, ops.unsqueeze(images, range(1, 6)), channels, *index)
         return ops.where(filled[0] & filled[1], ops.reduce_max(values, (4, 5)), 0)
 
     return _one_by_one(pool, ops.checked_index(images, x.shape[0]), boxes)

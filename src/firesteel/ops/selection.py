@@ -26,7 +26,7 @@ def top_k(x: Value, count: Dim, axis: int, largest: bool = True) -> tuple[Value,
     axis = ops.normalize_axis(axis, x.rank)
     order = ops.argsort(x, axis, largest, count)
     grid = ops.positions(order.shape)
-    return ops.gather(x, *grid[:axis], order, *grid[axis + 1 :]), order
+    return ops.gather_unchecked(x, *grid[:axis], order, *grid[axis + 1 :]), order
 
 
 class Unique(NamedTuple):
@@ -52,9 +52,12 @@ def unique(rows: Value, in_order: bool = True) -> Unique:
     groups = ops.scan("add", ops.cast(is_new, dtypes.INT64), 0) - 1
     if not in_order:
         appearance = ops.argsort(first, 0)
-        first, counts = ops.gather(first, appearance), ops.gather(counts, appearance)
-        groups = ops.gather(_inverse(appearance), groups)
-    return Unique(first, ops.gather(groups, _inverse(order)), counts)
+        first, counts = (
+            ops.gather_unchecked(first, appearance),
+            ops.gather_unchecked(counts, appearance),
+        )
+        groups = ops.gather_unchecked(_inverse(appearance), groups)
+    return Unique(first, ops.gather_unchecked(groups, _inverse(order)), counts)
 
 
 def _inverse(order: Value) -> Value:
@@ -70,8 +73,8 @@ def _lexical_order(rows: Value) -> Value:
 
     def step(trip: Dim, carried: list[Value]) -> tuple[Dim, Sequence[Value], Sequence[Value]]:
         (order,) = carried
-        column = ops.gather(keys, order, ops.from_sizes(width - 1 - trip))
-        return 1, [ops.gather(order, ops.argsort(column, 0))], []
+        column = ops.gather_unchecked(keys, order, ops.from_sizes(width - 1 - trip))
+        return 1, [ops.gather_unchecked(order, ops.argsort(column, 0))], []
 
     return ops.loop(width, [ops.arange(count)], step)[0][0]
 
@@ -97,9 +100,9 @@ def non_max_suppression(
     image, _, _, side = ops.positions((images, classes, longest, 4))
     _, _, _, at = symbolic.axes(side.shape)
     one, other = (
-        ops.gather(corners, image, order[..., None], ops.iota(side.shape, at % 2 + start))
+        ops.gather_unchecked(corners, image, order[..., None], ops.iota(side.shape, at % 2 + start))
         for start in (0, 2)
     )
     ranked = ops.where(side < 2, ops.minimum(one, other), ops.maximum(one, other))
     image, label, rank = nonzero(emit(Suppress(), ranked, candidates, most, overlap))
-    return ops.stack([image, label, ops.gather(order, image, label, rank)], 1)
+    return ops.stack([image, label, ops.gather_unchecked(order, image, label, rank)], 1)

@@ -19,7 +19,7 @@ from firesteel.format.container import Image
 from firesteel.format.manifest import Program
 from firesteel.runtime import native
 from firesteel.runtime.device import Device
-from firesteel.runtime.host import Host, Operators, stored
+from firesteel.runtime.host import Host, Operators, link, stored
 
 if TYPE_CHECKING:
     from firesteel.runtime.limits import Limits
@@ -78,6 +78,7 @@ class Context:
 
         self.state = state = native.words([0] * Run.WORDS)
         self.address = ctypes.addressof(state)
+        self._functions = native.words(link(program, operators))
         self.host = Host(program.host_calls, operators, module.device, state)
         self._callback = native.Callback(self.host.call, errors.HostOperatorError.code)
         functions = {**functions, "call_host": self._callback.address}
@@ -89,6 +90,7 @@ class Context:
             (Run.WEIGHTS, module.weights),
             (Run.TENSORS, self.tensors),
             (Run.BLOCKS, self.blocks),
+            (Run.FUNCTIONS, self._functions),
         ):
             state[word] = ctypes.addressof(array)
         state[Run.BLOCK_COUNT], state[Run.THREADS] = program.blocks + 1, module.threads

@@ -15,12 +15,11 @@ from firesteel.errors import Error, OptionError, ShapeError
 from firesteel.format import abi, container
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program, TensorSpec
+from firesteel.runtime import custom, refit, streams, tracing
 from firesteel.runtime import device as devices
 from firesteel.runtime import inputs as conversions
-from firesteel.runtime import refit, streams, tracing
 from firesteel.runtime.budget import Budget
 from firesteel.runtime.device import Device
-from firesteel.runtime.host import Operators
 from firesteel.runtime.picture_placement import PicturePlacement
 from firesteel.runtime.placement import Placement, choose
 from firesteel.runtime.streams import Future, Stream
@@ -37,7 +36,7 @@ def load(
     *,
     device: Device | str | None = None,
     threads: int | None = None,
-    operators: Operators | None = None,
+    operators: Any = None,
     memory_limit: int | None = None,
     copy: bool = False,
 ) -> Engine:
@@ -45,11 +44,14 @@ def load(
     only those that you trust.
 
     `threads` caps the threads of one run, and `memory_limit` the bytes of all runs in flight.
-    `operators` has the Python operators of your own that it calls. A file is mapped, and must not
-    be written into while the engine lives, unless `copy` is set.
+    `operators` lists the `Operator`s whose NumPy or C functions it calls. A file is mapped, and
+    must not be written into while the engine lives, unless `copy` is set.
     """
     with tracing.span("load"):
         image = source.image if isinstance(source, Engine) else container.read(source, copy=copy)
+        operators = (source.operators if isinstance(source, Engine) else {}) | custom.by_name(
+            operators
+        )
         engine = Engine(
             image, device=device, threads=threads, operators=operators, memory_limit=memory_limit
         )
@@ -73,7 +75,7 @@ class Engine:
         *,
         device: Device | str | None = None,
         threads: int | None = None,
-        operators: Operators | None = None,
+        operators: Any = None,
         memory_limit: int | None = None,
     ) -> None:
         self.inputs: tuple[TensorSpec, ...] = image.manifest.arguments
@@ -82,7 +84,7 @@ class Engine:
         self.image = image
         self._device, self._insists = devices.chosen(device), device is not None
         self._threads = None if threads is None else positive("threads", threads, abi.MAX_THREADS)
-        self._operators = dict(operators or {})
+        self.operators = custom.by_name(operators)
         self._budget = (
             None if memory_limit is None else Budget(positive("memory_limit", memory_limit))
         )
@@ -100,7 +102,7 @@ class Engine:
         options = {
             "device": self._device if self._insists else None,
             "threads": self._threads,
-            "operators": self._operators,
+            "operators": self.operators,
             "memory_limit": self._budget.limit if self._budget else None,
         }
         return _unpickle, (b"".join(self.image.chunks()), options)
@@ -117,7 +119,7 @@ class Engine:
     def _place(self, image: Image) -> Placement:
         chosen = choose(image, self._device, self._insists)
         kind = PicturePlacement if image.manifest.pictures else Placement
-        return kind(image, *chosen, self._threads, self._operators)
+        return kind(image, *chosen, self._threads, self.operators)
 
     def _placed(self) -> Placement:
         if self._placement is None:

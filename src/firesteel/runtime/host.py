@@ -11,13 +11,14 @@ import numpy as np
 from firesteel import dtypes, errors
 from firesteel.format import abi
 from firesteel.format.abi import Run
-from firesteel.format.manifest import HostCall
-from firesteel.runtime import native
+from firesteel.format.manifest import HostCall, Program
+from firesteel.format.operators import PREFIX, Call
+from firesteel.runtime import custom, native
 from firesteel.runtime.buffer import Buffer
 from firesteel.runtime.device import Device
 
-Operators: TypeAlias = Mapping[str, Callable[..., Sequence[np.ndarray]]]
-"""Functions by name, each from input arrays and keyword attributes to a list of output arrays."""
+Operators: TypeAlias = Mapping[str, Any]
+"""By name, `custom.Bodies`, or a function from arrays and attributes to a list of arrays."""
 
 
 class Host:
@@ -29,16 +30,8 @@ class Host:
         self.calls, self.device, self.state = calls, device, state
         self.objects: list[Any] = []
         self.on_check_in: Callable[[], None] | None = None
-        if calls:
-            from firesteel.runtime.host_operators import OPERATORS
-
-            known = {**OPERATORS, **operators}
-            if missing := sorted({call.name for call in calls} - known.keys()):
-                raise errors.HostOperatorError(
-                    f"the engine calls the Python operators {missing}. Pass them to `load` as "
-                    "`operators`"
-                )
-            self.operators = [(known[c.name], json.loads(c.attributes or "{}")) for c in calls]
+        known = _with_own(calls, operators)
+        self.operators = [(known[call.name], _attributes(call)) for call in calls]
 
     def to_handles(self, array: np.ndarray) -> np.ndarray:
         first = len(self.objects)
@@ -76,13 +69,39 @@ class Host:
             self.from_handles(x.numpy()) if is_boxed else x.numpy(copy=True)
             for x, is_boxed in places[: len(call.inputs)]
         ]
-        function, attributes = self.operators[number]
-        results = map(np.asarray, function(*inputs, **attributes))
-        for (place, is_boxed), result in zip(places[len(inputs) :], results, strict=True):
+        (function, attributes), outputs = self.operators[number], places[len(inputs) :]
+        if isinstance(attributes, Call):
+            results = [np.empty(x.shape, object if boxed else x.dtype) for x, boxed in outputs]
+            function.run(attributes, inputs, results)
+            if attributes.has_workspace:
+                del results[-1], outputs[-1]
+        else:
+            results = list(map(np.asarray, function(*inputs, **attributes)))
+        for (place, is_boxed), result in zip(outputs, results, strict=True):
             if result.shape != place.shape:
                 message = f"gave shape {list(result.shape)} where {list(place.shape)} is needed"
                 raise errors.ShapeError(f"{call.layer} {message}")
             place.write(self.to_handles(result) if is_boxed else result)
+
+
+def _attributes(call: HostCall) -> Any:
+    entry = json.loads(call.attributes or "{}")
+    return Call.of(entry) if call.name.startswith(PREFIX) else entry
+
+
+def _with_own(calls: Sequence[HostCall], operators: Operators) -> Operators:
+    if all(call.name in operators for call in calls):
+        return operators
+    from firesteel.runtime.host_operators import OPERATORS
+
+    return {**OPERATORS, **operators}
+
+
+def link(program: Program, operators: Operators) -> list[int]:
+    """Check that a program has all that it calls, and return the addresses of its C functions."""
+    calls = program.host_calls
+    custom.require([call.name for call in calls], program.functions, _with_own(calls, operators))
+    return [operators[name].address() for name in program.functions]
 
 
 def stored(dtype: np.dtype) -> np.dtype:

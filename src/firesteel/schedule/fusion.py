@@ -16,8 +16,10 @@ from firesteel import dtypes, symbolic
 from firesteel.graph import Graph, Node, Value, terms
 from firesteel.graph.control import Bind, Guard, HostCall, If, Loop
 from firesteel.graph.core import Primitive
+from firesteel.graph.custom import Custom
 from firesteel.graph.primitives import Concat, Iota, Map, Pad, Reduce, Scatter, Table, View
 from firesteel.graph.terms import Term
+from firesteel.schedule import custom
 from firesteel.schedule.groups import MAX_NODES, Group
 from firesteel.schedule.plan import Branch, Buffer, CallHost, ReadSize, Repeat, Require
 from firesteel.schedule.storage import Storage, is_constant, row_major
@@ -148,6 +150,8 @@ class Fuser:
                     tuple(map(self.storage.dense, x)) for x in (node.inputs, node.outputs)
                 )
                 return [CallHost(primitive, inputs, outputs, node.source)]
+            case Custom():
+                return [custom.launch(node, self.storage)]
             case If():
                 return [self._branch(node, primitive)]
             case Loop():

@@ -53,6 +53,24 @@ class Storage:
         dense = (buffer for buffer in self.buffers[value] if buffer.inner == value.rank - 1)
         return next(dense, None) or self._add(value, value.rank - 1)
 
+    def written_dense(self, value: Value) -> Buffer:
+        """A row-major buffer, as the one that the value's kernel writes."""
+        buffer = self.dense(value)
+        self.buffers[value].sort(key=lambda other: other is not buffer)
+        return buffer
+
+    def contiguous(self, value: Value) -> Buffer:
+        """A buffer that starts with the elements of `value` in row-major order. For a reshape or a
+        transposition that is its source's, if the source has or can take the right layout."""
+        if isinstance(value.primitive, View) and not self.buffers[value]:
+            source, index = value.operands[0], value.primitive.index
+            existing = self.buffers[source]
+            fresh = [Buffer(source.dtype, source.shape, a) for a in range(source.rank)[::-1]]
+            for buffer in existing or fresh:
+                if buffer.locate(index) == row_major(value).locate(symbolic.axes(value.shape)):
+                    return buffer if existing else self._add(source, buffer.inner)
+        return self.dense(value)
+
     def in_place(self, value: Value, inner: int | None) -> InPlace:
         """`value` as an offset and strides, with stride 1 along `inner`. A view is read straight
         from its source, if the source has or can take a layout that allows it."""

@@ -13,6 +13,7 @@ from firesteel.backends.cpu import (
     assembler,
     attention,
     block_product,
+    custom,
     depthwise,
     dots,
     emitter,
@@ -28,6 +29,7 @@ from firesteel.backends.cpu import (
     winograd_kernel,
 )
 from firesteel.backends.cpu.targets import TARGETS, Target
+from firesteel.backends.custom import KernelBody, LibraryBody
 from firesteel.backends.program import KernelCode, Progress
 from firesteel.dtypes import FLOAT32
 from firesteel.format.manifest import Processor, Program
@@ -47,6 +49,8 @@ _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     winograd.WinogradConv: winograd_kernel.generate,
     attention.PackedAttention: attention.generate,
     Resample: resample.generate,
+    KernelBody: custom.generate_kernel,
+    LibraryBody: custom.generate_library_call,
     block_product.PackedBlockMatMul: block_product.generate,
     paged_attention.CachedAttention: paged_attention.generate,
     Scan: serial.generate_scan,

@@ -213,7 +213,7 @@ class Scope:
             culprit = lang.across(
                 lang.maximum, _to_power_of_two(lang.select(failed, value, lowest))
             )
-            _report(term.detail, {VALUE: lang.cast(culprit, dtypes.INT64)})
+            report(term.detail, {VALUE: lang.cast(culprit, dtypes.INT64)})
         return lang.select(valid, value, 0)
 
 
@@ -223,7 +223,7 @@ def _to_power_of_two(x: Number) -> Number:
 
 
 @kernel
-def _report(failure: Failure, known: dict[Any, Number]) -> None:
+def report(failure: Failure, known: dict[Any, Number]) -> None:
     """Fill in the run's failure record, unless another thread was first."""
     record = lang.pointer_argument(FAILURE_RECORD, dtypes.INT64)
     if record.atomic("compare_exchange", 0, 0, lang.argument(failure)) == 0:

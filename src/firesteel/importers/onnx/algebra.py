@@ -26,7 +26,7 @@ def determinant(x: Value) -> Value:
         candidates = ops.where(ops.arange(size)[:, None] >= k, abs(ops.narrow(a, -1, k, 1)), -1)
         best = ops.arg_extreme("max", candidates, -2)
         swapped = ops.where(ops.equal(rows, k), best, ops.where(ops.equal(rows, best), k, rows))
-        a = ops.gather(a, *lead, swapped, columns)
+        a = ops.gather_unchecked(a, *lead, swapped, columns)
         row, column = ops.narrow(a, -2, k, 1), ops.narrow(a, -1, k, 1)
         pivot = ops.narrow(row, -1, k, 1)
         rest = a - column / ops.where(ops.equal(pivot, 0), 1, pivot) * row

@@ -105,6 +105,7 @@ def _subgraphs(node: ir.Node) -> list[ir.Graph]:
 class Converter:
     model: ir.Model
     path: Path | None
+    operators: Sequence[Any] = ()  # The user's own, which come before all others.
     # Values that the caller has supplied, and that no node may replace.
     given: set[ir.Value] = field(default_factory=set)
     pending: list[ir.Node] = field(default_factory=list)
@@ -184,6 +185,11 @@ class Converter:
             attributes = dict(_attributes(node, frame))
             domain = schemas.domain(node.domain)
             opset = frame.opsets.get(domain, 1)
+            if own := self._own_operator(node):
+                while inputs and inputs[-1] is None:
+                    inputs.pop()
+                arguments = {name: self._attribute(a, frame) for name, a in attributes.items()}
+                return self._store(node, frame, own(*inputs, **arguments))
             function = self.model.functions.get(node.op_identifier())
             if function is None and (convert := registry.find(domain, node.op_type, opset)):
                 results = self._apply(convert, node, inputs, attributes, frame)
@@ -204,6 +210,10 @@ class Converter:
                 frame.deeper().depth,
             )
             return self._inline(node, frame, function.graph, inner)
+
+    def _own_operator(self, node: ir.Node) -> Any:
+        key = schemas.domain(node.domain), node.op_type
+        return next((each for each in self.operators if (each.domain, each.name) == key), None)
 
     def _inline(self, node: ir.Node, frame: Frame, graph: ir.Graph, inner: Frame) -> list[Step]:
         outputs = graph.outputs[: len(node.outputs)]
@@ -292,7 +302,7 @@ class Converter:
             domain = schemas.domain(node.domain)
             opset = opsets.get(domain, 1)
             known = registry.find(domain, node.op_type, opset) or schemas.has_body(node, opset)
-            if node is first or not (known or function is not None):
+            if node is first or not (known or function is not None or self._own_operator(node)):
                 title = f"{domain}{'.' if domain else ''}{node.op_type} (opset {opset})"
                 missing.setdefault(title, []).append(repr(_source(node).name))
         lines = ["the model uses operators that Firesteel does not support:"]
@@ -300,6 +310,7 @@ class Converter:
             more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
             nouns = "nodes" if len(names) > 1 else "node"
             lines.append(f"  {title} in {nouns} {', '.join(names[:_NODES_SHOWN])}{more}")
+        lines.append("An `fs.Operator` of that domain and name, in `operators`, can supply one")
         return UnsupportedError("\n".join(lines))
 
 

@@ -78,20 +78,22 @@ def tree_ensemble(
     def descend(_: Dim, carried: list[Value]) -> tuple[Dim, Sequence[Value], Sequence[Value]]:
         (position,) = carried
         node = ops.maximum(position, 0)
-        value = ops.gather(features, rows, ops.gather(ops.constant(nodes_featureids, int), node))
-        split = ops.gather(splits, node)
+        value = ops.gather_unchecked(
+            features, rows, ops.gather_unchecked(ops.constant(nodes_featureids, int), node)
+        )
+        split = ops.gather_unchecked(splits, node)
         side = ops.where(value < split, 0, ops.where(value <= split, 1, 2))
-        child = ops.gather(moves, node, ops.where(ops.is_nan(value), 3, side))
+        child = ops.gather_unchecked(moves, node, ops.where(ops.is_nan(value), 3, side))
         if members.size:
             found = ops.equal(ops.take_unchecked(ops.constant(members), node, 0), value[..., None])
-            taken = ops.gather(ops.constant(children[:, 1]), node)
+            taken = ops.gather_unchecked(ops.constant(children[:, 1]), node)
             child = ops.where(ops.reduce_max(found, -1), taken, child)
         return 1, [ops.where(position < 0, position, child)], []
 
     roots = ops.broadcast_to(ops.constant(tree_roots, dtypes.INT64), rows.shape)
     leaf = ~ops.loop(_depth(tree_roots, children), [roots], descend)[0][0]
-    weights = ops.gather(ops.constant(leaf_weights.reshape(leaves), features.dtype), leaf)
-    targets = ops.gather(ops.constant(leaf_targetids, dtypes.INT64), leaf)
+    weights = ops.gather_unchecked(ops.constant(leaf_weights.reshape(leaves), features.dtype), leaf)
+    targets = ops.gather_unchecked(ops.constant(leaf_targetids, dtypes.INT64), leaf)
     _check_ids("the aggregate function", [aggregate_function], len(_AGGREGATES))
     scores = _aggregate(_AGGREGATES[aggregate_function], weights, targets, n_targets)
     return ops.cast(_post_transform(scores, post_transform), x.dtype)
@@ -204,4 +206,4 @@ def _look_up(grams: Value, pool: np.ndarray, targets: np.ndarray) -> tuple[Value
 
     (place,), _ = ops.loop(steps, [ops.full(grams.shape[:-1], 0, dtypes.INT64)], halve)
     found = ops.reduce_min(ops.equal(ops.take_unchecked(table, place, 0), grams), -1)
-    return ops.gather(ops.constant(targets[order]), place), found
+    return ops.gather_unchecked(ops.constant(targets[order]), place), found

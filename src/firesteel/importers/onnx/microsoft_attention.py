@@ -303,7 +303,9 @@ def _write_cache(past: Value | None, new: Value, starts: Value, length: Dim) -> 
     batch, heads, tokens, size = new.shape
     sample, head, place, element = ops.positions((batch, heads, length, size))
     with_zeros = ops.pad(new, [0] * 4, [0, 0, 1, 0])
-    tail = ops.gather(with_zeros, sample, head, ops.clip(place - starts, 0, tokens), element)
+    tail = ops.gather_unchecked(
+        with_zeros, sample, head, ops.clip(place - starts, 0, tokens), element
+    )
     if past is None:
         return tail
     attention.require_rank(past, "the cache", 4)

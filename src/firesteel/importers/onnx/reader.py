@@ -16,6 +16,7 @@ from firesteel import dtypes as element_types
 from firesteel import ops, symbolic
 from firesteel.dtypes import OBJECT, DType
 from firesteel.errors import InputError, ModelError, OptionError, ShapeError, UnsupportedError
+from firesteel.format.operators import listed
 from firesteel.graph import Graph, Network, Range, Source, Value, building, layer, prune
 from firesteel.importers.onnx import containers, files
 from firesteel.importers.onnx.cases import NeverEmpty
@@ -40,6 +41,7 @@ def read(
     constants: Mapping[str, ArrayLike] | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    operators: Any = None,
 ) -> Network:
     """Read an ONNX model from a path, bytes or a ModelProto.
 
@@ -49,6 +51,7 @@ def read(
     tensors at which to cut the graph; those of its own inputs that the part needs remain.
     """
     loaded, path = files.load(model)
+    operators = listed(operators)
     shapes, dtypes, constants = shapes or {}, dtypes or {}, constants or {}
     tensors = _tensors(loaded.graph)
     ends = list(loaded.graph.outputs) if outputs is None else _pick(outputs, tensors, "outputs")
@@ -69,28 +72,41 @@ def read(
         declared = {value: _declaration(value, loaded, path, shapes) for value in starts + pinned}
     sizes = _input_shapes({_name(value): declared[value].shape for value in starts}, shapes)
 
-    def convert(graph: Graph, sizes: Mapping[str, Shape]) -> None:
+    def convert(graph: Graph, sizes: Mapping[str, Shape]) -> dict[ir.Value, Any]:
         given = {value: _pin(value, declared[value], constants, shapes) for value in pinned}
         for value in starts:
             name, dtype = _name(value), declared[value].dtype
             graph.inputs.append(Value(_dtype(name, dtypes, dtype), sizes[name], name=name))
             given[value] = _entering(graph.inputs[-1], dtype, value)
-        results = Converter(loaded, path).convert_model(given, ends)
+        results = Converter(loaded, path, operators).convert_model(given, ends)
         for value, result in zip(ends, results, strict=True):
             with layer(Source(operator=f"output {value.name!r}")):
                 result = result if isinstance(result, Value) else result.output()
                 graph.outputs.append(ops.cast(result, _dtype(_name(value), dtypes, result.dtype)))
+        return given
 
     while True:
         try:
             with building(Graph()) as graph:
-                convert(graph, sizes)
+                given = convert(graph, sizes)
             names, metadata = list(map(_name, ends)), dict(loaded.metadata_props)
-            return Network(prune(graph), names, metadata, origin=model)
+            reading = Reading(graph, Converter(loaded, path, operators), starts, given, ends)
+            return Network(prune(graph), names, metadata, model, reading)
         except NeverEmpty as found:
             old = found.size
             new = symbolic.symbol(old.name, 1, old.bounds[1], old.hint)
             sizes = {k: tuple(new if n is old else n for n in shape) for k, shape in sizes.items()}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The part of a model that `graph` was made from, which edits start with."""
+
+    graph: Graph
+    converter: Converter
+    starts: list[ir.Value]
+    given: dict[ir.Value, Any]  # What the nodes see of each start, and of each pinned tensor.
+    ends: list[ir.Value]
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def _addressed(x: Value, tuples: Value, batch: int = 0) -> list[Value]:
 
 @operator("GatherND")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return ops.gather(x, *_addressed(x, indices, batch_dims))
+    return ops.gather_unchecked(x, *_addressed(x, indices, batch_dims))
 
 
 def _scatter(x: Value, updates: Value, index: Sequence[Value], reduction: str) -> Value:
@@ -65,7 +65,7 @@ def _scatter_mean(x: Value, updates: Value, index: Sequence[Value]) -> Value:
     if is_float:
         return ops.cast(total(own, others) / counts, x.dtype)
     # The mean always fits the type, but a sum need not: add quotients and remainders apart.
-    shares = ops.gather(counts, *index)
+    shares = ops.gather_unchecked(counts, *index)
     whole = total(own / counts, others / shares)
     rest = total(ops.fmod(own, counts), ops.fmod(others, shares))
     return ops.cast(whole + rest // counts, x.dtype)
@@ -133,4 +133,4 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     grid = ops.positions(x.shape)
     time = grid[time_axis]
     grid[time_axis] = ops.where(time < lengths, lengths - 1 - time, time)
-    return ops.gather(x, *grid)
+    return ops.gather_unchecked(x, *grid)

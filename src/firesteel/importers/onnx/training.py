@@ -30,10 +30,12 @@ def negative_log_likelihood(
         labels = ops.where(counts, labels, 0)
     labels = ops.checked_index(ops.check(labels, labels >= 0, "a label is ", VALUE), classes)
     grid = ops.positions(labels.shape)
-    picked = ops.widen(ops.gather(x, grid[0], labels, *grid[1:]))
+    picked = ops.widen(ops.gather_unchecked(x, grid[0], labels, *grid[1:]))
     scale = ops.constant(1, picked.dtype)
     if weights is not None:
-        scale = ops.widen(ops.gather(ops.conform(weights, [classes], "the weights"), labels))
+        scale = ops.widen(
+            ops.gather_unchecked(ops.conform(weights, [classes], "the weights"), labels)
+        )
     loss = ops.where(counts, -picked * scale, 0)
     if choice(reduction, ("none", "sum", "mean"), "reduction") != "none":
         loss = ops.reduce_sum(loss)
