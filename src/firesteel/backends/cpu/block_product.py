@@ -9,22 +9,24 @@ run of a row, and nothing more to read. Where rows may not be rounded, the same 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from firesteel import dtypes, lang, ops, symbolic
+from firesteel import lang, ops, symbolic
 from firesteel.backends.cpu import arithmetic, dots, microkernel
 from firesteel.backends.cpu.elements import Scope
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.microkernel import Shape
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import FLOAT32, INT8, INT16, INT32, UINT16
-from firesteel.graph import Primitive, Value, emit
+from firesteel.graph import Graph, Primitive, Rule, Value, emit
 from firesteel.graph.core import Sizes, Type
+from firesteel.graph.primitives import Gather
 from firesteel.lang import CACHE_LINE, Number, Pointer, Registers, instructions, kernel, unroll
+from firesteel.ops import indexing
 from firesteel.ops.projections import SHORTEST_BLOCK, BlockMatMul
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
@@ -67,19 +69,55 @@ class PackedBlockMatMul(Primitive):
 
 
 def lower(product: BlockMatMul, inputs: Sequence[Value], target: Target) -> Value:
-    x, codes, *tables = inputs
+    x, *parts = inputs
+    tile, layouts = _layouts(product, parts, target)
+    packed = (_pack(*layout) for layout in layouts)
+    return emit(PackedBlockMatMul(product, int(parts[0].shape[0]), tile), x, *packed)
+
+
+def _layouts(
+    product: BlockMatMul, parts: Sequence[Value], target: Target
+) -> tuple[Shape, list[tuple[Value, int, int]]]:
+    """The tile, and what `_pack` takes for the codes and for each table."""
     # Sums of two words in 16 bits would cost the rows most of a bit.
     exact = (dot for dot, _ in target.dots if dot.sums == INT32 and dot.short_words <= 1)
     dot = next(exact) if product.rounds else dots.FMA
-    tile = microkernel.choose(target, codes.shape[0], dot=dot)
-    tables = [ops.cast(t, FLOAT32) if t.dtype == dtypes.FLOAT64 else t for t in tables]
-    packed = [pack(codes, tile.width, dot.group), *(pack(t, tile.width) for t in tables)]
-    return emit(PackedBlockMatMul(product, int(codes.shape[0]), tile), x, *packed)
+    tile = microkernel.choose(target, parts[0].shape[0], dot=dot)
+    return tile, [(part, tile.width, 1 if n else dot.group) for n, part in enumerate(parts)]
 
 
-def pack(part: Value, width: int, group: int = 1) -> Value:
+def _pack(part: Value, width: int, group: int) -> Value:
     """Bytes move whole. The rows of the other operand take the order that this leaves codes in."""
     return microkernel.pack(ops.transpose(part), width, group)
+
+
+def tied_tables(graph: Graph, target: Target) -> Rule:
+    """An embedding that is also a product's weights reads their panels, and is stored only once."""
+
+    def identity(part: Value) -> Hashable:
+        if part.data is None or part.node is not None:
+            return part
+        return part.recipe, part.type, part.data.ctypes.data, part.data.strides
+
+    layouts = {
+        identity(layout[0]): layout
+        for node in graph.walk()
+        if isinstance(node.primitive, BlockMatMul)
+        for layout in _layouts(node.primitive, node.inputs[1:], target)[1]
+        if layout[0].data is not None and layout[0].node is None
+    }
+
+    def rule(primitive: Primitive, *inputs: Value) -> Value | None:
+        if not isinstance(primitive, Gather) or identity(inputs[0]) not in layouts:
+            return None
+        _, width, group = layout = layouts[identity(inputs[0])]
+        (panel, column), (word, byte) = (
+            (ops.apply("div", index, size), ops.apply("rem", index, size))
+            for index, size in zip(inputs[1:], (width, group), strict=True)
+        )
+        return indexing.gather(_pack(*layout), panel, word, column * group + byte)
+
+    return rule
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
@@ -264,11 +302,12 @@ class _Problem:
                     else:
                         sums[i, j] = dot.add(features, sums[i, j], [(column, row)])
 
-        if rows == 1:
-            for word in unroll(self.words):
-                step(word)
-        else:
-            for first in range(0, self.words, dot.unroll):
+        # The first words stand outside the loop, where no sum need be set to zero and added to.
+        outside = self.words if rows == 1 else dot.unroll
+        for word in unroll(outside):
+            step(word)
+        if rows > 1:
+            for first in range(outside, self.words, dot.unroll):
                 for n in unroll(dot.unroll):
                     step(first + n)
 
