@@ -4,6 +4,7 @@ Its section "kernels" is JSON and then the code of each variant. Its function ta
 `launch` only appends to a queue, which the runtime sends to the GPU when the plan has to wait.
 
 A launch's arguments are the number of a variant, the addresses of its buffers, and other words.
+Its section "order" is the JSON of an `Order`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,13 @@ SCRATCH = -1
 launch's scratch bytes follow."""
 COUNTERS = 1024
 QUEUE_WORDS = 1 << 15
+MAX_STREAMS = 16
+MOST_GRAPHS = 32  # That a run's state keeps.
+OLDEST_DRIVER = 12080  # CUDA 12.8, the first with every call that is used.
+VECTOR_BYTES = 16
+"""Kernels take every tensor's address to be a multiple of this."""
+ALIGNMENT = 256
+TABLE_PREFIX = "firesteel_gpu_"
 
 
 class Queue(IntEnum):
@@ -39,13 +47,14 @@ class Request(IntEnum):
     ALLOCATE = 1
     COPY = 2
     SYNCHRONIZE = 3
+    LAUNCH_ON_CPU = 4  # The operands are the site, the kernel's number and the arguments.
 
 
 class Entry(IntEnum):
     """One launch in the queue."""
 
     SITE = 0
-    HANDLE = 1  # The kernel's number times 2**32, plus its number of arguments.
+    HANDLE = 1  # The kernel's number times 2**32, plus its number of arguments if on the GPU.
     TASKS = 2
     SCRATCH_BYTES = 3
     ARGUMENTS = 4
@@ -53,11 +62,12 @@ class Entry(IntEnum):
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A matrix of 16-bit elements, for the copy engine of sm_90."""
+    """A matrix, for the copy engine of sm_90."""
 
     arguments: Sequence[int]  # The numbers of its buffer, offset, rows, columns and row stride.
     box: Sequence[int]
     swizzle: int
+    element_bytes: int
 
 
 @dataclass(frozen=True)
@@ -77,10 +87,38 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class OnCpu:
+    """A CPU kernel. After its own arguments come the address and the size of each buffer, and then
+    its tasks, its scratch bytes and its cycles."""
+
+    slots: Sequence[int]  # For each of its own: the buffer that it is the address of, or -1.
+    written: int  # How many of the buffers, from the first on, it writes.
+    fills: bool  # Whether nothing else writes those.
+
+
+@dataclass(frozen=True)
 class Kernel:
     arguments: int
     buffers: int
     variants: Sequence[Variant]
+    on_cpu: OnCpu | None = None  # Then it has no arguments in a queue, and no variants.
+
+
+@dataclass(frozen=True)
+class Order:
+    """How launches may overlap, with each other and with the host."""
+
+    # For each site: its stream, which has scratch memory of its own, and how many sites back each
+    # launch is that it must follow. With None it follows all.
+    turns: Sequence[tuple[int, Sequence[int] | None]]
+    is_direct: bool  # Whether the plan only queues launches, and waits for nothing before its end.
+
+    def to_part(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode()
+
+    @staticmethod
+    def of(part: Any) -> Order:
+        return Order(**json.loads(bytes(part)))
 
 
 @dataclass(frozen=True)
@@ -123,7 +161,9 @@ def from_parts(parts: Sequence[Any]) -> list[Kernel]:
         code["maps"] = [TensorMap(**fields) for fields in entry["maps"]]
         return Variant(**entry | code)
 
-    return [
-        Kernel(**entry | {"variants": list(map(variant, entry["variants"]))})
-        for entry in json.loads(bytes(parts[0]))
-    ]
+    def kernel(entry: dict[str, Any]) -> Kernel:
+        on_cpu = entry["on_cpu"] and OnCpu(**entry["on_cpu"])
+        variants = list(map(variant, entry["variants"]))
+        return Kernel(**entry | {"variants": variants, "on_cpu": on_cpu})
+
+    return list(map(kernel, json.loads(bytes(parts[0]))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,11 +16,14 @@ from firesteel.runtime import dlpack, inputs, native
 from firesteel.runtime.device import KINDS, Device, chosen
 
 if TYPE_CHECKING:
+    from firesteel.runtime.cuda.submission import Submission
     from firesteel.runtime.streams import Future, Stream
 
 
 class Buffer:
     """Row-major memory on a device. Engines read and write it with no copy."""
+
+    writer: Submission | None = None  # The last run on a GPU that has yet to write it.
 
     def __init__(
         self, shape: Sequence[int] | int, dtype: DTypeLike, device: Device | str | None = None
@@ -88,9 +91,11 @@ class Buffer:
         dl_device: Any = None,
         copy: Any = None,
     ) -> Any:
-        """There is no stream to order: work is over on its device before its future is done."""
+        """On a GPU, the consumer's `stream` waits for a submitted run that writes this buffer."""
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"{self} cannot be shared with another device")
+        if (writer := self.writer) is not None and (copy or stream != -1):
+            writer.hold_back(None if copy else stream)
         source = Buffer.from_array(self, self.device) if copy else self
         return dlpack.lend(source._array, self.device, max_version)
 
@@ -117,11 +122,11 @@ class Buffer:
 
     def copy_from(self, source: Any, stream: Stream | None = None) -> Future[None]:
         """Fill this buffer from a tensor of its shape and type: now, or in its turn on `stream`."""
-        return _copy(self, as_tensor(source, "the source"), stream)
+        return _copy(stream, lambda: (self, as_tensor(source, "the source")))
 
     def copy_to(self, destination: Any, stream: Stream | None = None) -> Future[None]:
         """Fill a tensor of this buffer's shape and type: now, or in its turn on `stream`."""
-        return _copy(as_destination(destination, "the destination"), self, stream)
+        return _copy(stream, lambda: (as_destination(destination, "the destination"), self))
 
 
 def as_tensor(value: Any, what: str) -> np.ndarray | Buffer:
@@ -158,11 +163,11 @@ def assign(destination: np.ndarray | Buffer, source: np.ndarray | Buffer) -> Non
         destination[...] = source
 
 
-def _copy(
-    destination: np.ndarray | Buffer, source: np.ndarray | Buffer, stream: Stream | None
-) -> Future[None]:
+def _copy(stream: Stream | None, borrow: Callable[[], tuple[Any, Any]]) -> Future[None]:
     from firesteel.runtime import streams
 
+    with streams.borrowing(stream):
+        destination, source = borrow()
     if (destination.dtype, destination.shape) != (source.dtype, source.shape):
         have, need = (f"{x.dtype.name}{list(x.shape)}" for x in (source, destination))
         kind = InputError if destination.dtype != source.dtype else ShapeError

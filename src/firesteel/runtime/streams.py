@@ -1,6 +1,7 @@
 """Streams, futures and events, for any device.
 
 A stream is a queue, not a thread. A few shared threads take turns at the streams that have work.
+One that is used with a GPU also has CUDA streams, which `cuda/streams.py` keeps fed.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import atexit
 import collections
 import concurrent.futures
+import contextlib
 import itertools
 import operator
 import os
@@ -16,11 +18,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from firesteel.errors import OptionError
 from firesteel.format.abi import Run
 from firesteel.runtime import cores, tracing
+from firesteel.runtime.device import Device, chosen
+
+if TYPE_CHECKING:
+    from firesteel.runtime.cuda.streams import Channel, Job, Mark
 
 _T = TypeVar("_T")
 # Beyond one for each core, for work that waits on a GPU or in a Python operator.
@@ -41,6 +47,7 @@ class Future(concurrent.futures.Future[_T]):
     """A standard future that can also be awaited, and cancelled while it runs."""
 
     _is_running = False
+    _is_on_gpu = False  # Its work may have been sent ahead, and so is called even if cancelled.
     _run_state: Any = None
     _stream: Stream | None = None
 
@@ -95,7 +102,7 @@ class Future(concurrent.futures.Future[_T]):
         # To the base class it stays pending until here, which is what lets `cancel` succeed.
         self._is_running = True
         try:
-            result: Any = None if self.cancelled() else work()
+            result: Any = None if self.cancelled() and not self._is_on_gpu else work()
         except BaseException as error:
             self.fail(error)
         else:
@@ -115,14 +122,61 @@ class Stream:
 
     _numbers = itertools.count(1)
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None, *, device: Device | str | None = None) -> None:
+        """It gets a CUDA stream on `device`, or else on the first GPU that it is used with."""
         self.name = f"stream {next(self._numbers)}" if name is None else name
         # The first job stays until it is over, so a stream with jobs is the dispatcher's.
         self._jobs: collections.deque[_Job] = collections.deque()
         self._thread = 0
+        self._channel: Channel | None = None
+        if device is not None:
+            self.channel_on(chosen(device))
+
+    @classmethod
+    def wrap(
+        cls, stream: Any, name: str | None = None, *, device: Device | str | None = None
+    ) -> Stream:
+        """Share a CUDA stream of PyTorch or CuPy, or a `CUstream` given as an integer. Each call
+        that adds work returns only once the CUDA stream's later work is sure to follow it."""
+        from firesteel.runtime.cuda.streams import wrapped
+
+        made = cls(name)
+        made._channel = wrapped(stream, device)
+        return made
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """Its `CUstream`, by NVIDIA's protocol. From here on it is shared, as one from `wrap` is."""
+        if self._channel is None:
+            raise OptionError(f'{self} has no CUDA stream yet. Make it with device="cuda"')
+        if not self._channel.is_shared:
+            self._channel.is_shared = True
+            self.record()
+        return 0, int(self._channel.compute.handle)
 
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"
+
+    def channel_on(self, device: Any) -> Channel | None:
+        """Its CUDA streams, unless it has some on another device."""
+        if self._channel is None and device.kind == "cuda":
+            from firesteel.runtime.cuda.streams import Channel
+
+            made = Channel(device)
+            with _dispatcher.lock:
+                self._channel = self._channel or made
+        return self._channel if self._channel and self._channel.device == device else None
+
+    def borrowing(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the owner of a tensor that is borrowed makes this stream wait for its work."""
+        channel = self._channel
+        return channel.gpu.on(channel.compute.handle) if channel else contextlib.nullcontext()
+
+    def is_running_here(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def upcoming(self, count: int) -> list[tuple[Future[Any], Callable[[], Any]]]:
+        with _dispatcher.lock:
+            return [(future, work) for future, _, work, _ in itertools.islice(self._jobs, count)]
 
     def enqueue(
         self,
@@ -132,8 +186,25 @@ class Stream:
         after: Future[Any] | None = None,
     ) -> Future[_T]:
         """Have `future` perform some work in its turn, and not before `after` is done."""
+        if self._channel is not None:
+            return self.enqueue_job(future, name, self._channel.job(work), after)
         future._stream = self
         _dispatcher.add(self, (future, name, work, after))
+        return future
+
+    def enqueue_job(
+        self, future: Future[_T], name: str, job: Job, after: Future[Any] | None = None
+    ) -> Future[_T]:
+        """`enqueue`, for work that may go to a GPU before its turn."""
+        if channel := self._channel:
+            channel.refuse_capture()
+        future._stream, future._is_on_gpu = self, True
+        job.enter(self, future)
+        _dispatcher.add(self, (future, name, job, after))
+        if channel:
+            channel.advance(self)
+            if channel.is_shared:
+                job.await_order()
         return future
 
     def record(self) -> Event:
@@ -142,7 +213,11 @@ class Stream:
 
     def wait(self, event: Event) -> None:
         """Hold back this stream's later work until `event` happens. The caller goes on."""
-        self.enqueue(Future(), "", lambda: None, _checked(event, Event)._recorded())
+        recorded, mark = _checked(event, Event)._recorded(), event._mark
+        if self._channel is None:
+            self.enqueue(Future(), "", lambda: None, recorded)
+        else:
+            self.enqueue_job(Future(), "", self._channel.wait(mark), recorded)
 
     def done(self) -> bool:
         """Whether all its work is over. A run that was cancelled may still be stopping."""
@@ -159,10 +234,15 @@ class Event:
 
     def __init__(self) -> None:
         self._future: Future[float] | None = None
+        self._mark: Mark | None = None  # Its CUDA event.
 
     def record(self, stream: Stream) -> Event:
         """Mark the end of the work now on `stream`. Earlier waits keep to the earlier mark."""
-        self._future = _checked(stream, Stream).enqueue(Future(), "", time.perf_counter)
+        if (channel := _checked(stream, Stream)._channel) is None:
+            self._future, self._mark = stream.enqueue(Future(), "", time.perf_counter), None
+        else:
+            mark = channel.mark()
+            self._future, self._mark = stream.enqueue_job(Future(), "", mark), mark
         return self
 
     def _recorded(self) -> Future[float]:
@@ -177,8 +257,12 @@ class Event:
         self._recorded().result(timeout)
 
     def seconds_since(self, start: Event) -> float:
-        """The time from another event to this one. It waits for both."""
-        return self._recorded().result() - _checked(start, Event)._recorded().result()
+        """The time from another event to this one. It waits for both. If they are on one GPU,
+        it is that GPU's own measure."""
+        seconds = self._recorded().result() - _checked(start, Event)._recorded().result()
+        if self._mark and start._mark and self._mark.gpu is start._mark.gpu:
+            return self._mark.seconds_since(start._mark)
+        return seconds
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio
@@ -191,6 +275,10 @@ def _checked(given: Any, kind: type[_T]) -> _T:
     if not isinstance(given, kind):
         raise OptionError(f"expected fs.{kind.__name__}, not {given!r}")
     return given
+
+
+def borrowing(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if stream is None else _checked(stream, Stream).borrowing()
 
 
 def stream_or_own(stream: Stream | None) -> Stream:

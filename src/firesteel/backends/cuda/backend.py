@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import platform
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -12,8 +11,17 @@ from typing import Any
 from firesteel import errors, symbolic
 from firesteel.backends import plan_code
 from firesteel.backends.cpu import assembler, emitter
-from firesteel.backends.cpu import targets as processors
-from firesteel.backends.cuda import forms, lowering, regrouping, table, toolchain, tuning, variants
+from firesteel.backends.cpu.backend import runtime_object
+from firesteel.backends.cuda import (
+    cpu_kernels,
+    forms,
+    lowering,
+    regrouping,
+    table,
+    toolchain,
+    tuning,
+    variants,
+)
 from firesteel.backends.cuda.forms import Use
 from firesteel.backends.cuda.indices import LIMIT
 from firesteel.backends.cuda.source import Source
@@ -23,8 +31,20 @@ from firesteel.backends.program import KernelCode, Progress
 from firesteel.format import cuda
 from firesteel.format.manifest import Processor, Program
 from firesteel.graph import Failure, Graph, rewrite
-from firesteel.schedule.plan import Kernel, Launch, Plan, Require, Step, bodies
-from firesteel.symbolic import Dim
+from firesteel.graph.products import Conv
+from firesteel.schedule.plan import (
+    CallHost,
+    Kernel,
+    Launch,
+    Plan,
+    ReadSize,
+    Repeat,
+    Require,
+    Step,
+    bodies,
+    walk,
+)
+from firesteel.symbolic import Dim, Shape
 
 
 @dataclass(frozen=True)
@@ -44,6 +64,8 @@ class CudaBackend:
     settings: Settings
     tune: tuple[tuple[tuple[str, int], ...], ...]
     stopwatch: Callable[[str], tuning.Stopwatch]  # Opens a GPU that runs the named target.
+    streams: int = 1  # The most launches that run at once.
+    cpu_operators: bool | frozenset[str] = True  # As the option of this name.
 
     @staticmethod
     def of(
@@ -52,14 +74,26 @@ class CudaBackend:
         large_tensors: bool,
         tune: Sequence[Mapping[str, int]],
         stopwatch: Callable[[str], tuning.Stopwatch],
+        streams: int = 1,
+        cpu_operators: bool | Collection[str] = True,
     ) -> CudaBackend:
+        if type(streams) is not int or not 1 <= streams <= cuda.MAX_STREAMS:
+            raise errors.OptionError(
+                f"streams must be from 1 to {cuda.MAX_STREAMS}, not {streams!r}"
+            )
+        if not isinstance(cpu_operators, bool | list | tuple | set | frozenset):
+            raise errors.OptionError(
+                f"cpu_operators must be True, False or a list of types, not {cpu_operators!r}"
+            )
         if not isinstance(tune, list | tuple) or not all(
             isinstance(point, Mapping) and all(isinstance(n, Integral) for n in point.values())
             for point in tune
         ):
             raise errors.OptionError(f"tune must be a list such as [{{'batch': 1}}], not {tune!r}")
         points = tuple(tuple((str(name), int(n)) for name, n in point.items()) for point in tune)
-        return CudaBackend(Settings(target, bool(tf32), bool(large_tensors)), points, stopwatch)
+        allowed = cpu_operators if isinstance(cpu_operators, bool) else frozenset(cpu_operators)
+        settings = Settings(target, bool(tf32), bool(large_tensors))
+        return CudaBackend(settings, points, stopwatch, streams, allowed)
 
     @property
     def lanes(self) -> int:
@@ -68,13 +102,25 @@ class CudaBackend:
     def regroup(self, graph: Graph) -> Graph:
         return regrouping.regroup(graph)
 
+    def keeps_float(self, conv: Conv, x: Shape, w: Shape, precision: str) -> bool:
+        return lowering.is_depthwise(conv, w)
+
+    def describe(self, precision: str) -> str:
+        """What a precision does on a GPU, in one line."""
+        if precision == "int16":
+            return "int16 products are exact, but miss the tensor cores. fp16 is faster on a GPU"
+        sums = "exact int32" if precision == "int8" else "float32"
+        return f"{precision} products have {sums} sums, on tensor cores"
+
     def lower(self, graph: Graph) -> Graph:
-        return rewrite(graph, lowering.rules(self.settings))
+        return rewrite(graph, lowering.rules(graph, self.settings))
 
     def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
         launches: dict[Kernel, list[Launch]] = defaultdict(list)
         for launch in plan.launches:
             launches[launch.kernel].append(launch)
+        on_cpu = {spec: launches.pop(spec) for spec in [*launches] if not variants.has_kernel(spec)}
+        cpu_kernels.refuse(on_cpu, self.cpu_operators)
         uses = {spec: Use.of(group, self.settings) for spec, group in launches.items()}
         target, timed = self.settings.target, {}
         if points := tuning.points(plan, self.tune):
@@ -83,41 +129,64 @@ class CudaBackend:
         for spec, use in uses.items():
             progress("generating kernels", len(choices), len(uses))
             choices[spec] = _choose(use, timed.get(spec, {}))
-        jobs = [forms.job(x) for choice in choices.values() for x in choice.sources.values()]
-        binaries = iter(
-            toolchain.compile_all(jobs, lambda done: progress("compiling", done, len(jobs)))
-        )
-        codes: dict[Kernel, KernelCode] = {}
-        kernels = []
-        for spec, choice in choices.items():
-            sources = list(choice.sources.values())
-            numbers = uses[spec].arguments(sources)
-            needs = (
-                choice.pick([x.tasks for x in sources]),
-                choice.pick([x.scratch_bytes for x in sources]),
+        codes, kernels = _compiled(uses, choices, progress)
+        host, functions = cpu_kernels.processor(bool(on_cpu)), []
+        for spec, group in on_cpu.items():
+            function, codes[spec], kernel = cpu_kernels.trace(
+                f"kernel{len(codes)}", group, plan, host
             )
-            codes[spec] = KernelCode(f"{spec.name}{len(codes)}", (choice.number, *numbers), *needs)
-            compiled = [
-                forms.variant(x, t, next(binaries), numbers) for t, x in choice.sources.items()
-            ]
-            if (most := max(x.shared_bytes for x in compiled)) > target.shared_bytes:
-                layers = ", ".join(map(str, uses[spec].first.layers))
-                raise errors.LimitError(
-                    f"{layers}: {target.name} lacks {most} bytes of shared memory"
-                )
-            kernels.append(cuda.Kernel(1 + len(numbers), len(uses[spec].first.buffers), compiled))
+            functions.append(function)
+            kernels.append(kernel)
         linked = plan_code.generate(
             replace(plan, steps=_guarded(plan.steps, choices, set())), codes
         )
-        host = [t for t in processors.TARGETS.values() if t.architecture == platform.machine()][-1]
-        native = emitter.emit([*linked.functions, *table.functions()], host.architecture)
+        modules = [[*linked.functions, *table.functions()], *([x] for x in functions)]
+        sources = [emitter.emit(module, host.architecture) for module in modules]
         sections = {
-            "code": [assembler.assemble(native, host.machine)],
+            "code": assembler.assemble_all(sources, host.machine),
             "kernels": cuda.to_parts(kernels),
+            "order": [_order(plan, bool(on_cpu)).to_part()],
+            **({"runtime": [runtime_object(host.architecture)]} if on_cpu else {}),
         }
-        return linked.program(
-            target.name, "cuda", Processor(host.architecture, host.features), sections
+        processor = Processor(host.architecture, host.features)
+        program, sections = linked.program(target.name, "cuda", processor, sections)
+        sites = tuple(replace(x, is_on_cpu=x.kernel >= len(uses)) for x in program.launches)
+        return replace(program, launches=sites), sections
+
+
+def _compiled(
+    uses: Mapping[Kernel, Use], choices: Mapping[Kernel, _Choice], progress: Progress
+) -> tuple[dict[Kernel, KernelCode], list[cuda.Kernel]]:
+    jobs = [forms.job(x) for choice in choices.values() for x in choice.sources.values()]
+    binaries = iter(
+        toolchain.compile_all(jobs, lambda done: progress("compiling", done, len(jobs)))
+    )
+    codes: dict[Kernel, KernelCode] = {}
+    kernels = []
+    for spec, choice in choices.items():
+        sources, use = list(choice.sources.values()), uses[spec]
+        numbers, target = use.arguments(sources), use.settings.target
+        needs = (
+            choice.pick([x.tasks for x in sources]),
+            choice.pick([x.scratch_bytes for x in sources]),
         )
+        codes[spec] = KernelCode(f"{spec.name}{len(codes)}", (choice.number, *numbers), *needs)
+        compiled = [forms.variant(x, t, next(binaries), numbers) for t, x in choice.sources.items()]
+        if (most := max(x.shared_bytes for x in compiled)) > target.shared_bytes:
+            layers = ", ".join(map(str, use.first.layers))
+            raise errors.LimitError(f"{layers}: {target.name} lacks {most} bytes of shared memory")
+        kernels.append(cuda.Kernel(1 + len(numbers), len(use.first.buffers), compiled))
+    return codes, kernels
+
+
+def _order(plan: Plan, has_cpu_kernels: bool) -> cuda.Order:
+    turns = [plan.turns.get(launch) for launch in plan.launches]
+    waits = any(isinstance(step, ReadSize | Repeat | CallHost) for step in walk(plan.steps))
+    is_plain = all(x.is_external and not x.dtype.hasobject for x in (*plan.inputs, *plan.outputs))
+    return cuda.Order(
+        [(turn.stream, turn.follows) if turn and turn.number else (0, None) for turn in turns],
+        is_direct=is_plain and not (waits or has_cpu_kernels),
+    )
 
 
 def _choose(use: Use, timed: Mapping[Sizes, Tile]) -> _Choice:
@@ -165,7 +234,7 @@ def _guarded(
     for step in steps:
         for body in bodies(step):
             body[:] = _guarded(body, choices, set(checked))
-        if isinstance(step, Launch):
+        if isinstance(step, Launch) and step.kernel in choices:
             limits = dict.fromkeys(_limits(step, choices[step.kernel]))
             for limit in [x for x in limits if x not in checked and symbolic.bounds(x)[1] > LIMIT]:
                 where = f"{step.layers[0]}: " if step.layers else ""

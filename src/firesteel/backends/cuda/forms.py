@@ -49,7 +49,10 @@ def variant(
     is_hopper = source.settings.target.is_hopper
     maps = [
         cuda.TensorMap(
-            [numbers[key] for key in matrix.arguments], about["block_size"], about["swizzle"]
+            [numbers[key] for key in matrix.arguments],
+            about["block_size"],
+            about["swizzle"],
+            matrix.dtype.itemsize,
         )
         for matrix, about in zip(source.matrices, binary.maps, strict=True)
     ]

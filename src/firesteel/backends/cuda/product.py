@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from firesteel import dtypes, symbolic
 from firesteel.backends.cuda import arithmetic
 from firesteel.backends.cuda.elements import Scope, element, epilogue, stride
@@ -14,8 +16,10 @@ from firesteel.backends.cuda.loop_kernel import power_of_two
 from firesteel.backends.cuda.source import SCRATCH, Code, Matrix, Source
 from firesteel.backends.cuda.targets import Settings
 from firesteel.backends.cuda.tiles import Tile
-from firesteel.dtypes import FLOAT32, DType
-from firesteel.format.cuda import COUNTERS
+from firesteel.dtypes import FLOAT32, INT8, INT32, DType
+from firesteel.format.cuda import COUNTERS, VECTOR_BYTES
+from firesteel.graph import Primitive, Value, core
+from firesteel.graph.core import Type
 from firesteel.graph.products import Conv, MatMul
 from firesteel.graph.terms import Term
 from firesteel.schedule.plan import Kernel, Strided
@@ -26,8 +30,23 @@ _LINE_BYTES = 128
 _FEW_SUMS = 32
 
 
+def _sums(dtype: DType) -> DType:
+    return INT32 if dtype == INT8 else dtypes.accumulator(dtype)
+
+
+class _Tiled(Primitive):
+    """A product of bytes has int32 results."""
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        ((dtype, shape),) = super().infer(*inputs)
+        return [(INT32 if dtype == INT8 else dtype, shape)]
+
+    def evaluate(self, sizes: core.Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return super().evaluate(sizes, *(x.astype(INT32) if x.dtype == INT8 else x for x in inputs))
+
+
 @dataclass(frozen=True)
-class TiledMatMul(MatMul):
+class TiledMatMul(_Tiled, MatMul):
     """`MatMul` that reads its second input along the given axis, or else wherever it is."""
 
     weights_axis: int | None = None
@@ -37,7 +56,7 @@ class TiledMatMul(MatMul):
 
 
 @dataclass(frozen=True)
-class TiledConv(Conv):
+class TiledConv(_Tiled, Conv):
     weights_axis: int = 1
 
     def inner_axis(self, operand: int | None) -> int | None:
@@ -45,7 +64,7 @@ class TiledConv(Conv):
 
 
 def uses_tensor_cores(dtype: DType, settings: Settings) -> bool:
-    return dtypes.is_half(dtype) or (dtype == FLOAT32 and settings.tf32)
+    return dtypes.is_half(dtype) or dtype == INT8 or (dtype == FLOAT32 and settings.tf32)
 
 
 def dot(a: object, b: object, sums: object, settings: Settings) -> str:
@@ -72,10 +91,11 @@ class Problem:
         line, k = symbolic.index("line", count), symbolic.index("k", self.depth)
         load, is_there = (self.left, self.right)[side](0, line, k)
         form = symbolic.affine(load.indices[0], [line, k])
-        if not (form and dtypes.is_half(self.dtype) and self.batches == 1 and is_there == 1):
+        if not (form and self.dtype.itemsize <= 2 and self.batches == 1 and is_there == 1):
             return None
         offset, (step, along) = form
-        is_aligned = along == 1 and offset % 8 == 0 and step % 8 == 0
+        lanes = VECTOR_BYTES // self.dtype.itemsize
+        is_aligned = along == 1 and offset % lanes == 0 and step % lanes == 0
         if not (is_aligned and symbolic.never_negative(step - self.depth)):
             return None
         is_filled = symbolic.bounds(self.depth)[0] > 0
@@ -174,7 +194,7 @@ class _Block:
             self._prefetch()
             has_room = tile.rows * tile.columns <= _FEW_SUMS * 32 * tile.warps
             ends[0].wait(*[self.value] * has_room)
-        held = arithmetic.name(dtypes.accumulator(self.p.dtype))
+        held = arithmetic.name(_sums(self.p.dtype))
         sums = [
             source.let(f"tl.zeros([{tile.rows}, {n}], {held})", Code("", True))
             for _, n in self.panels
@@ -228,6 +248,8 @@ class _Block:
             b = self._operand(scope, 1, first, width, slab)
             if dtypes.accumulator(self.p.dtype) == FLOAT32:
                 source.write(f"{total} = {dot(a, b, total, source.settings)}")
+            elif self.p.dtype == INT8:
+                source.write(f"{total} = tl.dot({a}, {b}, {total}, out_dtype=tl.int32)")
             else:
                 source.write(
                     f"{total} += tl.reduce({a}[:, :, None] * {b}[None, :, :], 1, device.add)"
@@ -265,7 +287,8 @@ class _Block:
             f"tl.arange(0, {tile.rows})[:, None] * {tile.columns} + tl.arange(0, {tile.columns})"
         )
         first = f"{scratch} + {end.index(COUNTERS + number * tile.splits * size)}"
-        parts = source.let(f"({first}).to(tl.pointer_type(tl.float32)) + ({lanes})")
+        held = arithmetic.name(_sums(self.p.dtype))
+        parts = source.let(f"({first}).to(tl.pointer_type({held})) + ({lanes})")
         source.write(f"tl.store({parts} + {end.index(self.split * size)}, {sums})")
         source.write("tl.debug_barrier()")
         with source.block(f"if tl.atomic_add({counter}, 1) == {tile.splits - 1}"):

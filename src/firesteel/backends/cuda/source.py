@@ -71,6 +71,7 @@ class Source:
     tasks: Dim = 1
     scratch_bytes: Dim = 0
     requires: Dim = 1  # A condition on the sizes that it can run with.
+    prelude: str = ""  # Source that comes before the kernel's own.
     lines: list[str] = field(default_factory=list)
     # The name of each, by its argument (as in `KernelCode`) and its type.
     parameters: dict[tuple[Hashable, str], str] = field(default_factory=dict)
@@ -122,5 +123,9 @@ class Source:
     @property
     def text(self) -> str:
         return "\n".join(
-            [f"{_HEADER}def {self.name}({', '.join(self.signature)}):", *self.lines, ""]
+            [
+                f"{self.prelude}{_HEADER}def {self.name}({', '.join(self.signature)}):",
+                *self.lines,
+                "",
+            ]
         )

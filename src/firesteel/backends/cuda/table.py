@@ -6,9 +6,8 @@ from typing import Any
 
 from firesteel import lang
 from firesteel.dtypes import INT64
-from firesteel.format import abi
 from firesteel.format.abi import Run
-from firesteel.format.cuda import QUEUE_WORDS, Entry, Queue, Request
+from firesteel.format.cuda import QUEUE_WORDS, TABLE_PREFIX, Entry, Queue, Request
 from firesteel.lang import INDEX, WORDS, Function, Number, Pointer, kernel
 
 
@@ -21,7 +20,7 @@ def functions() -> list[Function]:
         "release": (lambda run: 0, 0),  # The runtime owns the blocks.
     }
     return [
-        lang.trace(abi.PREFIX + name, [WORDS, *[INDEX] * count], INDEX, body)
+        lang.trace(TABLE_PREFIX + name, [WORDS, *[INDEX] * count], INDEX, body)
         for name, (body, count) in bodies.items()
     ]
 
@@ -53,6 +52,8 @@ def _launch(
     _cycles: Number,
 ) -> int:
     queue, count = lang.pointer(run[Run.DEVICE], INT64), handle & 0xFFFFFFFF
+    if count == 0:
+        lang.finish(_ask(run, Request.LAUNCH_ON_CPU, site, handle >> 32, arguments))
     if tasks > 0:
         if queue[Queue.USED] + count > QUEUE_WORDS - Queue.ENTRIES - Entry.ARGUMENTS:
             status = _ask(run, Request.FLUSH)

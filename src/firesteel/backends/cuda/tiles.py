@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from firesteel import dtypes
 from firesteel.backends.cuda.targets import Settings, Target
-from firesteel.dtypes import FLOAT32, DType
+from firesteel.dtypes import FLOAT32, INT8, DType
 
 
 @dataclass(frozen=True)
@@ -91,18 +91,23 @@ _LAUNCH_CYCLES = 3250
 
 
 def for_product(dtype: DType, settings: Settings) -> list[Tile]:
+    halves = _HOPPER if settings.target.is_hopper else _AMPERE
     if dtypes.is_half(dtype):
-        return list(_HOPPER if settings.target.is_hopper else _AMPERE)
+        return list(halves)
+    if dtype == INT8:  # A step then moves as many bytes, and takes as long.
+        return [replace(tile, depth=2 * tile.depth) for tile in halves]
     if dtype == FLOAT32 and settings.tf32:
         return [replace(tile, depth=tile.depth // 2) for tile in _AMPERE]
     return list(_WITHOUT_TENSOR_CORES if dtype == FLOAT32 else _WITHOUT_DOT)
 
 
-def fitting(found: Sequence[Tile], columns: int, depth: int, can_map: bool) -> list[Tile]:
+def fitting(
+    found: Sequence[Tile], dtype: DType, columns: int, depth: int, can_map: bool
+) -> list[Tile]:
     """The tiles, cut down to a product with at most so many columns and so much depth."""
 
     def fitted(tile: Tile) -> Tile:
-        deep = min(tile.depth, max(1 << (depth - 1).bit_length(), 16))
+        deep = min(tile.depth, max(1 << (depth - 1).bit_length(), 32 if dtype == INT8 else 16))
         splits = tile.splits if depth >= 2 * deep * tile.splits else 1
         # Stages that are never filled would only keep other blocks off the processor.
         stages = tile.stages if tile.residents else min(tile.stages, _ceil(depth, deep * splits))
@@ -140,7 +145,7 @@ def product_cycles(
     by_registers = 65536 // (area + 48 * 32 * tile.warps)
     waves = _ceil(each, tile.residents or max(min(by_memory, by_registers), 1))
     rate = (7350 if tile.rows >= 64 else 370) if has_cores else 128
-    products = area * tile.depth / rate
+    products = area * tile.depth / (2 * rate if dtype == INT8 else rate)
     busy = steps * max(products, step_bytes / 66.5) + 0.127 * area
     step = max(products + 44 + 37 * tile.uses_maps, 342 / max(tile.stages - 1, 1))
     waits = steps * step + 289 + 99 * tile.uses_maps + 0.477 * area / tile.warps

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from firesteel import extras
 from firesteel.backends import workers
-from firesteel.errors import CompilerError, TargetError
+from firesteel.errors import CompilerError, KernelError
 
 # A worker takes as long to start as about this many kernels take to compile.
 _JOBS_PER_WORKER = 3
@@ -84,14 +85,16 @@ def compile_one(job: Job) -> Binary | str:
 
 
 def compile_all(jobs: Sequence[Job], done: Callable[[int], None]) -> list[Binary]:
-    if find_spec("triton") is None:
-        raise TargetError("building for a GPU needs Triton: pip install 'firesteel[cuda]'")
+    if find_spec("triton") is None:  # To import it takes a second, which only the workers need.
+        extras.require("triton", "cuda", "building for a GPU")
     distinct = {job.key: job for job in jobs}
     processes = len(distinct) // _JOBS_PER_WORKER
     binaries = {}
     results = workers.run_all(compile_one, list(distinct.values()), processes, done)
     for job, result in zip(distinct.values(), results, strict=True):
         if isinstance(result, str):
+            if job.name == "tritonbody":  # The user wrote it.
+                raise KernelError(f"Triton refused an operator's kernel: {result}")
             raise CompilerError(f"Triton refused a {job.name} kernel: {result}\n\n{job.text}")
         binaries[job.key] = result
     return [binaries[job.key] for job in jobs]

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel import symbolic
-from firesteel.backends.cuda import attention, loop_kernel, product, serial, tiles
+from firesteel.backends.cuda import attention, custom, loop_kernel, product, serial, tiles
 from firesteel.backends.cuda.source import Source
 from firesteel.backends.cuda.targets import Settings
 from firesteel.backends.cuda.tiles import Sizes, Tile
+from firesteel.backends.custom import TritonBody
 from firesteel.graph.serial import Scan, Sort, Suppress
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
@@ -26,6 +27,7 @@ _UNTILED: dict[type, Callable[[Kernel, Source], None]] = {
     Scan: serial.generate_scan,
     Sort: serial.generate_sort,
     Suppress: serial.generate_suppress,
+    TritonBody: custom.generate,
 }
 # Every free size takes each of these values in turn.
 _LADDER = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024)
@@ -59,6 +61,11 @@ class Family:
         return [sizes for sizes in found if min(vars(sizes).values()) > 0] or [Sizes(1, 64, 64, 64)]
 
 
+def has_kernel(spec: Kernel) -> bool:
+    tiled = product.TiledMatMul, product.TiledConv, attention.FlashAttention
+    return type(spec.primitive) in (*_UNTILED, *tiled)
+
+
 def family(spec: Kernel, settings: Settings) -> Family | None:
     if type(spec.primitive) in _UNTILED:
         return None
@@ -74,7 +81,7 @@ def family(spec: Kernel, settings: Settings) -> Family | None:
     p, has_cores = product.problem(spec), product.uses_tensor_cores(q.dtype, settings)
     can_map = not (settings.unaligned or settings.large_tensors) and any(map(p.matrix, (0, 1)))
     columns, depth = (symbolic.bounds(n)[1] for n in (p.columns, p.depth))
-    found = tiles.fitting(tiles.for_product(q.dtype, settings), columns, depth, can_map)
+    found = tiles.fitting(tiles.for_product(q.dtype, settings), q.dtype, columns, depth, can_map)
     return Family(
         found,
         (p.batches, p.rows, p.columns, p.depth),

@@ -5,36 +5,47 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from firesteel import dtypes, errors
 from firesteel.format import abi, cuda
 from firesteel.format.abi import Run
 from firesteel.format.container import Image
-from firesteel.format.cuda import QUEUE_WORDS, Queue, Request
+from firesteel.format.cuda import ALIGNMENT, QUEUE_WORDS, VECTOR_BYTES, Queue, Request
 from firesteel.format.manifest import Program
 from firesteel.format.memory import round_up
 from firesteel.runtime import native
 from firesteel.runtime.context import Context, Module
+from firesteel.runtime.cuda.cpu_kernels import CpuCode, CpuLauncher
 from firesteel.runtime.cuda.driver import Gpu, Memory
 from firesteel.runtime.cuda.launches import Kernels, Launcher, token
-from firesteel.runtime.cuda.staging import ALIGNMENT, VECTOR_BYTES, Staging
+from firesteel.runtime.cuda.staging import Staging
 from firesteel.runtime.device import Device
 from firesteel.runtime.host import Host, Operators
 
-_FUNCTIONS = [name for name in abi.TABLE if name != "call_host"]
+if TYPE_CHECKING:
+    from firesteel.runtime.cuda.streams import Channel
+
+_FUNCTIONS = {name: cuda.TABLE_PREFIX + name for name in abi.TABLE if name != "call_host"}
 _FAILURE_WORDS = 1 + abi.MAX_DETAILS
 _USED, _REQUEST, _LOG, _CANCEL = int(Queue.USED), int(Queue.REQUEST), int(Run.LOG), int(Run.CANCEL)
 
 
 class CudaModule(Module):
-    def __init__(self, image: Image, program: Program, device: Device, gpu: Gpu) -> None:
-        names = [abi.PREFIX + name for name in ("run", "infer", *_FUNCTIONS)]
-        library = native.Library(image.parts(f"{program.target}/code"), names)
-        described = cuda.from_parts(image.parts(f"{program.target}/kernels"))
+    def __init__(
+        self, image: Image, program: Program, device: Device, gpu: Gpu, threads: int | None
+    ) -> None:
+        own = f"{program.target}/"
+        described = cuda.from_parts(image.parts(own + "kernels"))
+        on_cpu = {n: program.kernels[n] for n, kernel in enumerate(described) if kernel.on_cpu}
+        names = [abi.PREFIX + "run", abi.PREFIX + "infer", *_FUNCTIONS.values(), *on_cpu.values()]
+        library = native.Library(image.parts(own + "code"), names)
         self.code = Kernels(gpu, described, cuda.capability(program.target))
-        parts = image.parts(f"{program.target}/weights")
+        self.order = cuda.Order.of(*image.parts(own + "order"))
+        parts = image.parts(own + "weights")
         sizes = [round_up(len(part), ALIGNMENT) for part in parts]
         with gpu:
             self._weights = gpu.allocate(sum(sizes))
@@ -44,7 +55,15 @@ class CudaModule(Module):
                 addresses.append(at)
                 at += size
             gpu.wait()
-        super().__init__(image, program, device, 1, library, self.code.handles, addresses)
+        self.cpu_code = None
+        if on_cpu:
+            entries = {n: library.address(name) for n, name in on_cpu.items()}
+            originals = {
+                at: native.address_of(x) for at, x in zip(addresses, parts, strict=True) if x.size
+            }
+            self.cpu_code = CpuCode(image, program, threads, entries, originals)
+        threads = self.cpu_code.threads if self.cpu_code else 1
+        super().__init__(image, program, device, threads, library, self.code.handles, addresses)
 
     def new_context(self, operators: Operators) -> Context:
         with self.code.gpu:
@@ -53,13 +72,15 @@ class CudaModule(Module):
 
 class CudaContext(Context):
     def __init__(self, module: CudaModule, operators: Operators) -> None:
-        functions = {name: module.library.address(abi.PREFIX + name) for name in _FUNCTIONS}
+        functions = {name: module.library.address(symbol) for name, symbol in _FUNCTIONS.items()}
         super().__init__(module, functions, operators)
         self.gpu = module.code.gpu
         self.server = _Server(module, self.state, self.blocks, self.host)
         self._serve = native.Callback(self.server.serve, errors.DeviceError.code)
         self.server.queue[Queue.SERVE] = self._serve.address
         self._starts = self.input_starts + self.output_starts
+        if module.cpu_code:
+            weakref.finalize(self, module.cpu_code.free_scratch, self.blocks).atexit = False
 
     def execute(self, inputs: Sequence[Any], results: Sequence[Any]) -> int:
         server, state = self.server, self.state
@@ -74,6 +95,9 @@ class CudaContext(Context):
                 for n, start in enumerate(self._starts):
                     # A Python operator reads the descriptors, and needs real addresses in them.
                     self.tensors[start] = addresses[n] if server.calls_host else token(n)
+                for output, given in self.program.updates:  # The plan compares their addresses.
+                    if addresses[len(inputs) + output] == addresses[given]:
+                        self.tensors[self.output_starts[output]] = self.tensors[self._starts[given]]
                 status = self.entry(self.address)
                 if status == 0 and server.calls_host:
                     server.staging.start_downloads()
@@ -82,12 +106,32 @@ class CudaContext(Context):
             finally:
                 if not is_whole:
                     server.abandon()
-                server.staging.finish(is_whole)
+                if not (is_whole and server.staging.channel):
+                    server.staging.finish(is_whole)
         raised = None if is_whole else self._serve.take_error()
         if raised is not None:
             state[Run.FAILURE] = state[Run.CANCEL] = 0
-            raise raised
+            raise self._callback.take_error() or raised  # Ctrl-C in a CPU kernel cancels the run.
         return status
+
+    @contextmanager
+    def queueing(self, channel: Channel) -> Iterator[None]:
+        """A run of a direct plan returns once it is queued, and `finish` waits for it."""
+        self.server.staging.channel = channel
+        try:
+            yield
+        finally:
+            self.server.staging.channel = None
+
+    def finish(self) -> None:
+        server, is_whole = self.server, False
+        try:
+            with self.gpu:
+                server.staging.await_downloads()
+            server.check()
+            is_whole = True
+        finally:
+            server.staging.finish(is_whole)
 
 
 class _Server:
@@ -97,7 +141,8 @@ class _Server:
     def __init__(self, module: CudaModule, state: Any, blocks: Any, host: Host) -> None:
         self.gpu, self.state, self.blocks, self.host = module.code.gpu, state, blocks, host
         self.failures, self.calls_host = module.program.failures, bool(module.program.host_calls)
-        self.launcher, self.staging = Launcher(module.code), Staging(self.gpu)
+        self.launcher, self.staging = Launcher(module.code, module.order), Staging(self.gpu)
+        self._on_cpu = module.cpu_code and CpuLauncher(module.cpu_code, self.gpu, state)
         self.queue = (ctypes.c_int64 * QUEUE_WORDS)()
         self._entries = ctypes.addressof(self.queue) + 8 * Queue.ENTRIES
         self._blocks: dict[int, Memory] = {}
@@ -124,7 +169,12 @@ class _Server:
         elif request == Request.SYNCHRONIZE:
             if not self.calls_host:  # Then this is the end of the run.
                 self.staging.start_downloads()
-            self._wait()
+            if not self.staging.channel:
+                self._wait()
+        elif request == Request.LAUNCH_ON_CPU and self._on_cpu:
+            site, number, arguments = operands
+            kernel = self.launcher.kernels.kernels[number]
+            self._on_cpu.launch(site, number, kernel, arguments, self.launcher.resolve, self._wait)
 
     def abandon(self) -> None:
         """Leave nothing behind of a run that failed. The caller may free its tensors next."""
@@ -144,11 +194,17 @@ class _Server:
 
     def _wait(self) -> None:
         self.gpu.wait()
+        self.check()
+
+    def check(self) -> None:
+        """After a wait: raise the first failure of any kernel."""
         if number := self._failure[0]:
+            self._failure[0] = 0
             raise self.failures[number - 1].exception(self._failure[1:])
 
     def _allocate(self, block: int, size: int, keep: int) -> None:
-        self._wait()
+        if not self.staging.channel:  # A direct plan has yet to use the block.
+            self._wait()
         old = self._blocks.get(block) if keep else None
         if old is None:
             self.blocks[2 * block : 2 * block + 2] = 0, 0
@@ -166,8 +222,8 @@ class _Server:
         shape = abi.LOG_ENTRIES, len(abi.LOG_FIELDS)
         log = native.array_at(self.state[_LOG], dtypes.INT64, shape)
         for site, *ends in times:
+            if self.state[Run.LOGGED] == abi.LOG_ENTRIES and self.host.on_check_in:
+                self.host.on_check_in()
             span = (origin + int(1e9 * seconds) for seconds in ends)
             log[self.state[Run.LOGGED]] = site, 0, threading.get_ident(), *span
             self.state[Run.LOGGED] += 1
-            if self.state[Run.LOGGED] == abi.LOG_ENTRIES and self.host.on_check_in:
-                self.host.on_check_in()

@@ -51,7 +51,7 @@ class CudaDevice(Device):
         return missing
 
     def link(self, image: Image, program: Program, threads: int | None) -> Module:
-        return CudaModule(image, program, self, self.gpu)
+        return CudaModule(image, program, self, self.gpu, threads)
 
     def allocate(self, size: int) -> tuple[int, object]:
         with self.gpu:
@@ -64,5 +64,7 @@ class CudaDevice(Device):
             self.gpu.wait()
 
     def await_producer(self, tensor: Any) -> dict[str, Any]:
-        """The producer makes the legacy stream wait for its work, and ours waits for that."""
-        return {"stream": driver.LEGACY_STREAM}
+        """The producer makes our stream wait for its work. PyTorch refuses to do that for a
+        thread's own default stream, which instead waits for the legacy one."""
+        stream = int(self.gpu.current.stream)
+        return {"stream": driver.LEGACY_STREAM if stream == driver.THREAD_STREAM else stream}

@@ -1,43 +1,53 @@
 """The calls to NVIDIA's driver.
 
-All work goes to the calling thread's own default stream, in the primary context that other
-libraries use too. That stream waits for the legacy default stream, and not for other threads'.
+All work is in the primary context that other libraries use too. Unless a thread chooses a stream,
+it goes to that thread's own default one, which waits for the legacy default stream and not for
+other threads'.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from firesteel.errors import DeviceError, Error, OutOfMemoryError, TargetError
+from firesteel import extras
+from firesteel.errors import DeviceError, Error, MissingExtraError, OutOfMemoryError, TargetError
 from firesteel.format import cuda
-from firesteel.format.cuda import TensorMap, Variant
+from firesteel.format.cuda import OLDEST_DRIVER, TensorMap, Variant
 
-LEGACY_STREAM, _THREAD_STREAM = 1, 2
+LEGACY_STREAM, THREAD_STREAM = 1, 2
 _DEFAULT_SHARED_BYTES = 48 << 10
+_NON_BLOCKING, _UNTIMED = 1, 2
 
 
 @functools.cache
 def api() -> Any:
     try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise DeviceError("a GPU needs cuda-bindings: pip install 'firesteel[cuda]'") from error
+        driver = extras.require("cuda.bindings.driver", "cuda", "a GPU")
+    except MissingExtraError as error:  # As with no driver, another device may do.
+        raise DeviceError(str(error)) from error
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
         raise DeviceError("there is no NVIDIA driver on this machine") from error
     if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
         raise DeviceError("the NVIDIA driver finds no GPU that this process may use")
-    _checked((status,))
+    checked((status,))
+    if (version := checked(driver.cuDriverGetVersion())) < OLDEST_DRIVER:
+        raise DeviceError(
+            f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}. "
+            "Upgrade it to 580 or later"
+        )
     return driver
 
 
-def _checked(answer: Sequence[Any]) -> Any:
+def checked(answer: Sequence[Any]) -> Any:
     """What a call returned after its status."""
     if answer[0]:
         raise _error(answer[0].name.removeprefix("CUDA_ERROR_"))
@@ -55,7 +65,7 @@ def _error(name: str) -> Error:
 
 
 def count() -> int:
-    return _checked(api().cuDeviceGetCount())
+    return checked(api().cuDeviceGetCount())
 
 
 @functools.cache
@@ -85,34 +95,54 @@ class Call:
     arguments: Sequence[int]  # The launch's, and then the address for `SCRATCH`.
 
 
+@dataclass(eq=False)
+class Stream:
+    handle: Any
+    owner: object = None  # Another library's, which destroys it when dropped.
+
+
+class _Current(threading.local):
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+
 class Gpu:
     """A method that does work must be called inside `with gpu`."""
 
     def __init__(self, index: int) -> None:
         self.api = api()
-        self._device = _checked(self.api.cuDeviceGet(index))
-        self.name = _checked(self.api.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        self._device = checked(self.api.cuDeviceGet(index))
+        self.name = checked(self.api.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
-        self._stream = self.api.CUstream(_THREAD_STREAM)
+        self.current = _Current(self.api.CUstream(THREAD_STREAM))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return _checked(self.api.cuDeviceGetAttribute(attribute, self._device))
+        return checked(self.api.cuDeviceGetAttribute(attribute, self._device))
 
     @functools.cached_property
     def _context(self) -> Any:
-        return _checked(self.api.cuDevicePrimaryCtxRetain(self._device))
+        return checked(self.api.cuDevicePrimaryCtxRetain(self._device))
 
     def __enter__(self) -> Gpu:
-        _checked(self.api.cuCtxPushCurrent(self._context))
+        checked(self.api.cuCtxPushCurrent(self._context))
         return self
 
     def __exit__(self, *_: object) -> None:
         self.api.cuCtxPopCurrent()
 
-    def _frees(self, owner: Any, destroy: Callable[[Any], Any], handle: Any) -> Any:
+    @contextmanager
+    def on(self, stream: Any) -> Iterator[None]:
+        """Send the calling thread's work to a stream."""
+        before, self.current.stream = self.current.stream, stream
+        try:
+            yield
+        finally:
+            self.current.stream = before
+
+    def frees(self, owner: Any, destroy: Callable[[Any], Any], handle: Any) -> Any:
         def free() -> None:
             # Nothing can be done about a failure here, as in a forked child.
             if not self.api.cuCtxPushCurrent(self._context)[0]:
@@ -124,7 +154,7 @@ class Gpu:
 
     def memory(self) -> tuple[int, int]:
         """The free bytes, and the total."""
-        return _checked(self.api.cuMemGetInfo())
+        return checked(self.api.cuMemGetInfo())
 
     def allocate(self, size: int) -> Memory:
         """To free it waits for all work on the GPU, so another library may use it to the last."""
@@ -133,38 +163,37 @@ class Gpu:
             raise OutOfMemoryError(
                 f"could not get {size} bytes on the GPU: {self.memory()[0]} are free"
             )
-        return self._frees(
-            Memory(int(_checked((status, address))), size), self.api.cuMemFree, address
+        return self.frees(
+            Memory(int(checked((status, address))), size), self.api.cuMemFree, address
         )
 
     def pinned(self, size: int) -> Memory:
         """Host memory that the GPU can reach, at the same address."""
-        address = _checked(
-            self.api.cuMemHostAlloc(max(size, 1), self.api.CU_MEMHOSTALLOC_DEVICEMAP)
-        )
-        return self._frees(Memory(int(address), size), self.api.cuMemFreeHost, address)
+        address = checked(self.api.cuMemHostAlloc(max(size, 1), self.api.CU_MEMHOSTALLOC_DEVICEMAP))
+        return self.frees(Memory(int(address), size), self.api.cuMemFreeHost, address)
 
-    def copy(self, destination: int, source: int, size: int) -> None:
+    def copy(self, destination: int, source: int, size: int, stream: Any = None) -> None:
         if size:
-            _checked(self.api.cuMemcpyAsync(destination, source, size, self._stream))
+            stream = self.current.stream if stream is None else stream
+            checked(self.api.cuMemcpyAsync(destination, source, size, stream))
 
     def clear(self, address: int, size: int) -> None:
-        _checked(self.api.cuMemsetD8Async(address, 0, size, self._stream))
+        checked(self.api.cuMemsetD8Async(address, 0, size, self.current.stream))
 
     def wait(self) -> None:
-        _checked(self.api.cuStreamSynchronize(self._stream))
+        checked(self.api.cuStreamSynchronize(self.current.stream))
 
     def load(self, variant: Variant, built_for: int) -> Function:
         api = self.api
         code = variant.cubin if built_for // 10 == self.capability // 10 else variant.ptx
-        module = _checked(api.cuModuleLoadData(code))
-        handle = _checked(api.cuModuleGetFunction(module, variant.name.encode()))
+        module = checked(api.cuModuleLoadData(code))
+        handle = checked(api.cuModuleGetFunction(module, variant.name.encode()))
         if variant.shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(api.cuFuncSetAttribute(handle, limit, variant.shared_bytes))
-        return self._frees(Function(variant, handle), api.cuModuleUnload, module)
+            checked(api.cuFuncSetAttribute(handle, limit, variant.shared_bytes))
+        return self.frees(Function(variant, handle), api.cuModuleUnload, module)
 
-    def _parameters(self, call: Call) -> tuple[Any, list[Any]]:
+    def parameters(self, call: Call) -> tuple[Any, list[Any]]:
         """The address of each parameter, and what holds them. A 32-bit one is a word's low half."""
         variant, arguments = call.function.variant, call.arguments
         held: list[Any] = []
@@ -184,15 +213,15 @@ class Gpu:
         return (ctypes.c_int64 * len(addresses))(*addresses), held
 
     def _encode(self, described: TensorMap, arguments: Sequence[int]) -> Any:
-        api = self.api
+        api, size = self.api, described.element_bytes
         address, offset, rows, columns, stride = (arguments[n] for n in described.arguments)
-        return _checked(
+        return checked(
             api.cuTensorMapEncodeTiled(
-                api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
                 2,
-                address + 2 * offset,
+                address + size * offset,
                 [api.cuuint64_t(columns), api.cuuint64_t(rows)],
-                [api.cuuint64_t(2 * stride)],
+                [api.cuuint64_t(size * stride)],
                 [api.cuuint32_t(n) for n in reversed(described.box)],
                 [api.cuuint32_t(1), api.cuuint32_t(1)],
                 api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -203,70 +232,48 @@ class Gpu:
         )
 
     def launch(self, call: Call) -> None:
-        addresses, _held = self._parameters(call)
+        addresses, _held = self.parameters(call)
         variant = call.function.variant
         shape = call.tasks, 1, 1, variant.threads, 1, 1, variant.shared_bytes
         parameters = ctypes.addressof(addresses)
-        _checked(self.api.cuLaunchKernel(call.function.handle, *shape, self._stream, parameters, 0))
+        checked(
+            self.api.cuLaunchKernel(
+                call.function.handle, *shape, self.current.stream, parameters, 0
+            )
+        )
 
-    def graph(self, calls: Sequence[Call], marks: Sequence[int] = ()) -> Graph:
-        return Graph(self, calls, marks)
+    def stream(self, is_blocking: bool) -> Stream:
+        """Work on a blocking stream follows the legacy default stream's, and the reverse."""
+        handle = checked(self.api.cuStreamCreate(0 if is_blocking else _NON_BLOCKING))
+        return self.frees(Stream(handle), self.api.cuStreamDestroy, handle)
+
+    def owns(self, stream: Any) -> bool:
+        return int(checked(self.api.cuStreamGetCtx(stream))) == int(self._context)
+
+    def is_capturing(self, stream: Any) -> bool:
+        return bool(checked(self.api.cuStreamIsCapturing(stream)))
 
 
-class Graph:
-    """Launches that the driver replays as one. Before each of the calls that `marks` numbers, and
-    at the end if it has their count, the GPU notes the time."""
+class Event:
+    """Its methods must be called inside `with gpu`."""
 
-    def __init__(self, gpu: Gpu, calls: Sequence[Call], marks: Sequence[int]) -> None:
-        self._gpu, self._api = gpu, (api := gpu.api)
-        graph = _checked(api.cuGraphCreate(0))
-        gpu._frees(self, api.cuGraphDestroy, graph)
-        self._functions = [call.function for call in calls]
-        self._nodes: list[Any] = []
-        self._events: list[Any] = []
-        early = api.CUgraphEdgeData()
-        early.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        early.type = api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
-        last: list[Any] = []
-        marked = set(marks)
-        for n, call in enumerate([*calls, None]):
-            if n in marked:
-                self._events.append(event := _checked(api.cuEventCreate(0)))
-                gpu._frees(self, api.cuEventDestroy, event)
-                last = [_checked(api.cuGraphAddEventRecordNode(graph, last, len(last), event))]
-            if call is not None:
-                is_early = n > 0 and n not in marked and call.function.variant.starts_early
-                settings, _held = self._settings(call)
-                after = [] if is_early else last
-                node = _checked(api.cuGraphAddKernelNode(graph, after, len(after), settings))
-                if is_early:
-                    _checked(api.cuGraphAddDependencies(graph, last, [node], [early], 1))
-                self._nodes.append(node)
-                last = [node]
-        self._ready = _checked(api.cuGraphInstantiate(graph, 0))
-        gpu._frees(self, api.cuGraphExecDestroy, self._ready)
+    def __init__(self, gpu: Gpu, is_timed: bool = False) -> None:
+        self._api = gpu.api
+        self.handle = checked(gpu.api.cuEventCreate(0 if is_timed else _UNTIMED))
+        gpu.frees(self, gpu.api.cuEventDestroy, self.handle)
 
-    def _settings(self, call: Call) -> tuple[Any, Any]:
-        addresses, held = self._gpu._parameters(call)
-        settings, variant = self._api.CUDA_KERNEL_NODE_PARAMS(), call.function.variant
-        settings.func, settings.sharedMemBytes = call.function.handle, variant.shared_bytes
-        settings.gridDimX, settings.gridDimY, settings.gridDimZ = call.tasks, 1, 1
-        settings.blockDimX, settings.blockDimY, settings.blockDimZ = variant.threads, 1, 1
-        settings.kernelParams = ctypes.addressof(addresses)
-        return settings, (addresses, held)
+    def record(self, stream: Any) -> None:
+        checked(self._api.cuEventRecord(self.handle, stream))
 
-    def change(self, n: int, call: Call) -> None:
-        """Give one launch other arguments."""
-        settings, _held = self._settings(call)
-        _checked(self._api.cuGraphExecKernelNodeSetParams(self._ready, self._nodes[n], settings))
+    def hold_back(self, stream: Any) -> None:
+        """Have a stream's later work follow the work that was last recorded."""
+        checked(self._api.cuStreamWaitEvent(stream, self.handle, 0))
 
-    def launch(self) -> None:
-        _checked(self._api.cuGraphLaunch(self._ready, self._gpu._stream))
+    def synchronize(self) -> None:
+        checked(self._api.cuEventSynchronize(self.handle))
 
-    def times(self) -> list[float]:
-        """After a wait: the seconds from the first mark to each."""
-        elapsed = functools.partial(self._api.cuEventElapsedTime, self._events[0])
-        return [_checked(elapsed(event)) / 1e3 for event in self._events]
+    def seconds_since(self, start: Event) -> float:
+        return checked(self._api.cuEventElapsedTime(start.handle, self.handle)) / 1e3
 
 
 def can_run(capability: int, target: str) -> bool:

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from firesteel.format import cuda
-from firesteel.format.cuda import COUNTERS, Entry
-from firesteel.runtime.cuda.driver import Call, Function, Gpu, Graph, Memory
+from firesteel.format.cuda import COUNTERS, MOST_GRAPHS, Entry, Order
+from firesteel.runtime.cuda.driver import Call, Function, Gpu, Memory
+from firesteel.runtime.cuda.graphs import Graph
 
-MOST_GRAPHS = 32
 _MOST_SEEN = 1024
 
 
@@ -56,12 +56,12 @@ class _Replay:
 
 
 class Launcher:
-    def __init__(self, kernels: Kernels) -> None:
-        self.kernels, self.gpu = kernels, kernels.gpu
+    def __init__(self, kernels: Kernels, order: Order) -> None:
+        self.kernels, self.gpu, self.turns = kernels, kernels.gpu, order.turns
         self.addresses: Sequence[int] = ()  # What the tokens stand for in this run.
         self.replays: OrderedDict[bytes, _Replay] = OrderedDict()
         self._seen: set[int] = set()
-        self._scratch = Memory(0, 0)
+        self._scratch = [Memory(0, 0)] * cuda.MAX_STREAMS
 
     def resolve(self, address: int) -> int:
         return self.addresses[token(address)] if address < 0 else address
@@ -76,7 +76,8 @@ class Launcher:
                 for launch in launches:
                     self.gpu.launch(self._call(launch))
                 return
-            graph = self.gpu.graph([self._call(launch) for launch in launches])
+            calls = list(map(self._call, launches))
+            graph = Graph(self.gpu, calls, parents=self._parents(launches))
             external = [pair for pair in enumerate(launches) if pair[1].tokens]
             replay = self.replays[queue] = _Replay(graph, external, self.addresses)
             if len(self.replays) > MOST_GRAPHS:
@@ -92,7 +93,7 @@ class Launcher:
     def time(self, queue: bytes) -> list[tuple[int, float, float]]:
         """Run launches one by one. Returns each one's site, and its start and end in seconds."""
         launches = self._read(queue)
-        graph = self.gpu.graph([self._call(x) for x in launches], range(len(launches) + 1))
+        graph = Graph(self.gpu, [self._call(x) for x in launches], range(len(launches) + 1))
         graph.launch()
         self.gpu.wait()
         times = graph.times()
@@ -101,14 +102,32 @@ class Launcher:
     def _read(self, queue: bytes) -> list[_Launch]:
         """The launches, with scratch memory ready for them."""
         launches = list(self._entries(array.array("q", queue)))
-        most = max(launch.scratch_bytes for launch in launches)
-        if most and 4 * COUNTERS + most > self._scratch.size:
-            self.gpu.wait()
-            self.replays.clear()
-            scratch = self.gpu.allocate(4 * COUNTERS + 2 * most)
-            self.gpu.clear(scratch.address, 4 * COUNTERS)
-            self._scratch = scratch
+        needs: dict[int, int] = {}
+        for launch in launches:
+            stream, _ = self.turns[launch.site]
+            needs[stream] = max(needs.get(stream, 0), launch.scratch_bytes)
+        for stream, most in needs.items():
+            if most and 4 * COUNTERS + most > self._scratch[stream].size:
+                self.gpu.wait()
+                self.replays.clear()
+                scratch = self.gpu.allocate(4 * COUNTERS + 2 * most)
+                self.gpu.clear(scratch.address, 4 * COUNTERS)
+                self._scratch[stream] = scratch
         return launches
+
+    def _parents(self, launches: Sequence[_Launch]) -> list[list[int]]:
+        """Those that each must follow. The build knows that only for sites that come in a row, so
+        after a jump, such as over an empty launch, all that follow wait for all before."""
+        found: list[list[int]] = []
+        leaves: set[int] = set()
+        start, before = 0, list[int]()
+        for n, launch in enumerate(launches):
+            _, follows = self.turns[launch.site]
+            if follows is None or launch.site != launches[n - 1].site + 1:
+                start, before = n, sorted(leaves)
+            found.append([n - back for back in follows or () if n - back >= start] or before)
+            leaves = leaves.difference(found[-1]) | {n}
+        return found
 
     def _entries(self, words: Sequence[int]) -> Iterator[_Launch]:
         at = 0
@@ -123,7 +142,7 @@ class Launcher:
             yield _Launch(site, function, tasks, scratch_bytes, arguments, tokens)
 
     def _call(self, launch: _Launch) -> Call:
-        arguments = [*launch.arguments, self._scratch.address]
+        arguments = [*launch.arguments, self._scratch[self.turns[launch.site][0]].address]
         for n in launch.tokens:
             arguments[n] = self.resolve(arguments[n])
         return Call(launch.function, launch.tasks, arguments)

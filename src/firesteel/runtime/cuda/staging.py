@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from firesteel.format.cuda import ALIGNMENT, VECTOR_BYTES
 from firesteel.format.memory import round_up
 from firesteel.runtime import native
 from firesteel.runtime.buffer import Buffer
-from firesteel.runtime.cuda.driver import Gpu, Memory
+from firesteel.runtime.cuda.driver import Event, Gpu, Memory
 
-ALIGNMENT = 256
-VECTOR_BYTES = 16
-"""Kernels take every tensor's address to be a multiple of this."""
+if TYPE_CHECKING:
+    from firesteel.runtime.cuda.streams import Channel
+
 # One piece of an input crosses the bus while the next is copied into pinned memory.
 _PIECE = 1 << 20
 
@@ -25,6 +27,17 @@ class Staging:
         self.gpu = gpu
         self._device = self._pinned = Memory(0, 0)
         self._results: list[tuple[Any, int]] = []
+        # While it is set, copies take its streams for the bus, and so overlap other runs' kernels.
+        self.channel: Channel | None = None
+
+    @functools.cached_property
+    def computed(self) -> Event:
+        """With a channel: the results that stay on the GPU are whole."""
+        return Event(self.gpu)
+
+    @functools.cached_property
+    def _copied(self) -> Event:
+        return Event(self.gpu)
 
     def upload(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[int]:
         """The address of each input and then of each result, or 0 for a result that is None."""
@@ -42,27 +55,49 @@ class Staging:
             self._device = self._pinned = Memory(0, 0)
             self._device = self.gpu.allocate(end)
             self._pinned = self.gpu.pinned(end)
-        self._results = []
-        for n, x, offset in staged:
+        self._results = [(x, offset) for n, x, offset in staged if n >= len(inputs)]
+        for n, _, offset in staged:
             addresses[n] = self._device.address + offset
-            if n >= len(inputs):
-                self._results.append((x, offset))
-            elif type(x) is Buffer:
-                self.gpu.copy(addresses[n], x.address, x.nbytes)
-            else:
-                for start in range(0, x.nbytes, _PIECE):
-                    pinned, size = (
-                        self._pinned.address + offset + start,
-                        min(x.nbytes - start, _PIECE),
-                    )
-                    ctypes.memmove(pinned, native.address_of(x) + start, size)
-                    self.gpu.copy(addresses[n] + start, pinned, size)
+        self._copy_in([(x, offset) for n, x, offset in staged if n < len(inputs)])
         return addresses
 
+    def _copy_in(self, inputs: Sequence[tuple[Any, int]]) -> None:
+        channel = self.channel if any(type(x) is not Buffer for x, _ in inputs) else None
+        try:
+            for x, offset in inputs:
+                if type(x) is Buffer:
+                    self.gpu.copy(self._device.address + offset, x.address, x.nbytes)
+                    continue
+                for start in range(0, x.nbytes, _PIECE):
+                    at, size = offset + start, min(x.nbytes - start, _PIECE)
+                    ctypes.memmove(self._pinned.address + at, native.address_of(x) + start, size)
+                    stream = channel and channel.upload.handle
+                    self.gpu.copy(
+                        self._device.address + at, self._pinned.address + at, size, stream
+                    )
+        finally:
+            if channel:
+                self._copied.record(channel.upload.handle)
+                self._copied.hold_back(channel.compute.handle)
+
     def start_downloads(self) -> None:
+        channel, device = self.channel, self._device.address
         for x, offset in self._results:
-            destination = x.address if type(x) is Buffer else self._pinned.address + offset
-            self.gpu.copy(destination, self._device.address + offset, x.nbytes)
+            if type(x) is Buffer:
+                self.gpu.copy(x.address, device + offset, x.nbytes)
+        stream = channel and channel.download.handle
+        if channel:
+            self.computed.record(channel.compute.handle)
+            self.computed.hold_back(stream)
+        for x, offset in self._results:
+            if type(x) is not Buffer:
+                self.gpu.copy(self._pinned.address + offset, device + offset, x.nbytes, stream)
+        if channel:
+            self._copied.record(stream)
+
+    def await_downloads(self) -> None:
+        """Those that were started with a channel."""
+        self._copied.synchronize()
 
     def finish(self, is_whole: bool) -> None:
         """After a wait: fill the host's results, if the run made them."""

@@ -6,12 +6,12 @@ import numpy as np
 
 from firesteel.errors import TargetError
 from firesteel.format import cuda
-from firesteel.format.cuda import COUNTERS, Trial
+from firesteel.format.cuda import ALIGNMENT, COUNTERS, Trial
 from firesteel.format.memory import round_up
 from firesteel.runtime import native
 from firesteel.runtime.cuda import driver
 from firesteel.runtime.cuda.device import CudaDevice
-from firesteel.runtime.cuda.staging import ALIGNMENT
+from firesteel.runtime.cuda.graphs import Graph
 from firesteel.runtime.device import bound
 
 _LAUNCHES, _ROUNDS = 8, 3
@@ -78,7 +78,7 @@ class Stopwatch:
                 scratch = self._scratch.address
                 arguments = [0, scratch + result_offset, *words, scratch]
                 calls.append(driver.Call(function, trial.tasks, arguments))
-            graph, times = gpu.graph(calls, [1, len(calls)]), []
+            graph, times = Graph(gpu, calls, [1, len(calls)]), []
             for _ in range(_ROUNDS):
                 gpu.clear(self._scratch.address, self._scratch.size)
                 graph.launch()

@@ -1,0 +1,144 @@
+"""A run that is submitted to a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from firesteel.errors import Error
+from firesteel.runtime import buffer, streams, tracing
+from firesteel.runtime import inputs as conversions
+from firesteel.runtime.buffer import Buffer
+from firesteel.runtime.cuda.context import CudaContext, CudaModule
+from firesteel.runtime.cuda.device import CudaDevice
+from firesteel.runtime.cuda.driver import LEGACY_STREAM
+from firesteel.runtime.cuda.streams import Job
+from firesteel.runtime.placement import Placement
+from firesteel.runtime.streams import Future, Stream
+
+# One computes while the other's tensors cross the bus. Each has an arena of its own.
+_MOST_IN_FLIGHT = 2
+
+
+class Submission(Job):
+    def __init__(
+        self,
+        placed: Callable[[], Placement],
+        stream: Stream | None,
+        inputs: Any,
+        out: Any,
+        workspace: Any,
+    ) -> None:
+        """Other libraries' tensors are borrowed here, as only the caller's thread has the current
+        device and stream that go with them."""
+        self.placed, self.placement = placed, placed()
+        assert isinstance(device := self.placement.device, CudaDevice)
+        self.device, self.gpu = device, device.gpu
+        super().__init__(stream and stream.channel_on(device))
+        with streams.borrowing(stream):
+            specs = self.placement.inputs
+            pairs = zip(conversions.in_order(inputs, specs), specs, strict=True)
+            self.inputs = [_borrowed(x, f"input {spec.name!r}") for x, spec in pairs]
+            self.out = self.given_out = out
+            if isinstance(out, Mapping):
+                self.out = {name: _borrowed(x, f"out[{name!r}]") for name, x in out.items()}
+            self.workspace = _borrowed(workspace, "the workspace")
+        self.written = list(self.out.values()) if isinstance(out, Mapping) else []
+        self._context: CudaContext | None = None
+        self._result: dict[str, Any] | BaseException = {}
+        self._held = contextlib.ExitStack()
+
+    def _is_near(self, tensor: Any) -> bool:
+        return isinstance(tensor, Buffer) and tensor.device == self.device
+
+    def enter(self, stream: Stream, future: Future[Any]) -> None:
+        super().enter(stream, future)
+        for tensor in filter(self._is_near, self.written):
+            tensor.writer = self
+
+    def perform(self) -> dict[str, Any]:
+        outputs = self.placed().run(self.inputs, self.out, self.workspace, self.future)
+        return outputs | dict(self.given_out or {})
+
+    def may_write(self, tensor: Any) -> bool:
+        far = [x for x in self.written if not self._is_near(x)]
+        if not isinstance(tensor, np.ndarray | Buffer):  # A list may hold any array.
+            return bool(far)
+        return any(np.may_share_memory(buffer.extent(tensor), buffer.extent(x)) for x in far)
+
+    def send(self, earlier: Sequence[Job]) -> bool:
+        if self.channel is None:
+            return False
+        self.placement = placement = self.placed()
+        assert isinstance(placement.module, CudaModule)
+        rivals = [x for x in earlier if isinstance(x, Submission) and x.placement is placement]
+        if (
+            not placement.module.order.is_direct
+            or len(rivals) >= _MOST_IN_FLIGHT
+            or tracing.profiler
+        ):
+            return False
+        read = [x for x in self.inputs if not self._is_near(x)]
+        if any(job.may_write(x) for job in earlier for x in read):
+            return False
+        try:
+            with contextlib.ExitStack() as held:
+                context = held.enter_context(placement.context())
+                if not self._start(placement, context):
+                    return False
+                self._held = held.pop_all()
+        except BaseException as error:
+            self._result, self.is_sent = error, True
+            if not isinstance(error, Exception):
+                raise
+        return True
+
+    def _start(self, placement: Placement, context: Any) -> bool:
+        assert self.channel is not None
+        try:
+            with self.gpu.on(self.channel.compute.handle):
+                tensors = placement.tensors(self.inputs)
+                if self.out is not None and not placement.writes_in_place(
+                    context, tensors, self.out
+                ):
+                    return False
+                with context.queueing(self.channel):
+                    outputs = placement.run_with_options(context, tensors, self.out, self.workspace)
+            self._context, self._result = context, outputs | dict(self.given_out or {})
+        except Error as error:  # The context is still sound.
+            self._result = error
+        return True
+
+    def finish(self) -> dict[str, Any]:
+        with self._held:
+            try:
+                if self._context is not None:
+                    self._context.finish()
+            except Error as error:
+                self._result = error
+        if isinstance(self._result, BaseException):
+            raise self._result
+        return self._result
+
+    def __call__(self) -> Any:
+        try:
+            return super().__call__()
+        finally:
+            self._result = {}
+            for tensor in filter(self._is_near, self.written):
+                if tensor.writer is self:
+                    tensor.writer = None
+
+    def hold_back(self, consumer: int | None) -> None:
+        """Have a stream of another library wait for the results."""
+        self.await_order()
+        if (context := self._context) is not None:
+            with self.gpu:
+                context.server.staging.computed.hold_back(consumer or LEGACY_STREAM)
+
+
+def _borrowed(value: Any, what: str) -> Any:
+    return buffer.as_tensor(value, what) if hasattr(value, "__dlpack__") else value
