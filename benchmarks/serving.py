@@ -40,7 +40,7 @@ def served(*arguments: object) -> Iterator[tuple[subprocess.Popen[str], str]]:
 
 
 def throughput(callers: list[Callable[[], object]]) -> float:
-    """Requests a second, with a thread for each caller that asks again as soon as it is answered."""
+    """Requests a second, with a thread for each caller that asks again once it is answered."""
     start = time.perf_counter()
     with ThreadPoolExecutor(len(callers)) as pool:
         done = list(pool.map(lambda call: peers.time_calls(call, SECONDS, 1), callers))

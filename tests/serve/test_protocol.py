@@ -154,7 +154,7 @@ def any_array(draw):
     dtype = draw(st.sampled_from(list(tensors.DATATYPES)))
     shape = draw(numpy_strategies.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3))
     count = int(np.prod(shape))
-    if dtype.hasobject or dtype == bool:
+    if dtype.hasobject or dtype == dtypes.BOOL:
         values = st.text(max_size=4) if dtype.hasobject else st.booleans()
         return np.array(draw(st.lists(values, min_size=count, max_size=count)), dtype).reshape(
             shape

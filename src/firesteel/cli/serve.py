@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import firesteel as fs
+from firesteel.cli import operators as operator_files
 from firesteel.cli import options, terminal
 from firesteel.serve.settings import Settings
 
@@ -36,6 +37,7 @@ def command(
     ] = "127.0.0.1",
     device: options.Device = None,
     threads: options.Threads = None,
+    operators: options.Operators = None,
     instances: Annotated[int, _count("Runs of one model at once.")] = Settings.instances,
     max_batch: Annotated[int | None, _count("Rows in one run. By default, 32.")] = None,
     batch_delay: Annotated[
@@ -75,9 +77,14 @@ def command(
     )
     half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     limit = max_memory * _MIB if max_memory else half
+    placing: dict[str, Any] = {
+        "device": device,
+        "threads": threads,
+        "operators": operator_files.load(operators),
+    }
     # A copy, because a deployment may write the next engine over a file that is being served.
     engines = {
-        name: fs.load(path, device=device, threads=threads, memory_limit=limit, copy=True)
+        name: fs.load(path, memory_limit=limit, copy=True, **placing)
         for name, path in _named(paths).items()
     }
     server = Server(engines, host, port, settings)

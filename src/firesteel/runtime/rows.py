@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from firesteel.errors import OptionError, ShapeError
-from firesteel.format.manifest import Batching, Manifest, TensorSpec
-from firesteel.runtime import buffer, inputs
+from firesteel.format.manifest import Batching, Manifest, PictureSpec, TensorSpec
+from firesteel.runtime import buffer, inputs, picture_inputs
 from firesteel.runtime.engine import Outputs
 
 Axes: TypeAlias = Mapping[str, int | None]
@@ -35,7 +35,7 @@ class Layout:
     def __init__(
         self, manifest: Manifest, input_axes: Axes, output_axes: Axes, independent: bool | None
     ) -> None:
-        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        self.inputs, self.outputs = manifest.arguments, manifest.outputs
         declared = _declared(self.inputs, input_axes, "input")
         declared |= {
             len(self.inputs) + n: axis
@@ -76,6 +76,12 @@ class Layout:
         arrays, counts, key = [], set(), list[Hashable]()
         values = inputs.in_order(given, self.inputs)
         for value, spec, axis in zip(values, self.inputs, self.axes.inputs, strict=True):
+            if isinstance(spec, PictureSpec):
+                x, size = picture_inputs.as_rows(value, spec)
+                arrays.append(x)
+                counts.add(len(x))
+                key.append(size)
+                continue
             if not inputs.is_boxed(spec):
                 value = buffer.as_tensor(value, f"input {spec.name!r}")
             arrays.append(x := inputs.as_array(value, spec))

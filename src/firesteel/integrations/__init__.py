@@ -1,0 +1,1 @@
+"""Engines and operators inside other frameworks. Each module imports only its own."""
