@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -31,6 +31,7 @@ Size: TypeAlias = int | str | Range | None
 # What exporters write for "any size". Two such sizes have nothing to do with each other.
 _ANONYMOUS = ("", "?", "-1", "None")
 _NAMES_SHOWN = 8
+_T = TypeVar("_T")
 
 
 def read(
@@ -54,23 +55,23 @@ def read(
     operators = listed(operators)
     shapes, dtypes, constants = shapes or {}, dtypes or {}, constants or {}
     tensors = _tensors(loaded.graph)
-    ends = list(loaded.graph.outputs) if outputs is None else _pick(outputs, tensors, "outputs")
+    ends = list(loaded.graph.outputs) if outputs is None else pick(outputs, tensors, "outputs")
     if not ends:
         raise OptionError("`outputs` names no tensor")
-    starts = _pick(inputs or (), tensors, "inputs")
-    pinned = _pick(constants, tensors, "constants")
+    starts = pick(inputs or (), tensors, "inputs")
+    pinned = pick(constants, tensors, "constants")
     _, live = needed_nodes(loaded.graph, ends, {*starts, *pinned})
     is_cut = inputs is not None or outputs is not None
     for value in loaded.graph.inputs:
         if value.const_value is None and value not in starts and (value in live or not is_cut):
             starts.append(value)
     starts = [value for value in starts if value not in pinned]
-    _pick(shapes, {_name(value): value for value in starts + pinned}, "shapes", "input")
-    _pick(dtypes, {_name(value): value for value in starts + ends}, "dtypes", "input or output")
+    pick(shapes, {_name(value): value for value in starts + pinned}, "shapes", "input")
+    pick(dtypes, {_name(value): value for value in starts + ends}, "dtypes", "input or output")
 
     with building(Graph()):
         declared = {value: _declaration(value, loaded, path, shapes) for value in starts + pinned}
-    sizes = _input_shapes({_name(value): declared[value].shape for value in starts}, shapes)
+    sizes = input_shapes({_name(value): declared[value].shape for value in starts}, shapes)
 
     def convert(graph: Graph, sizes: Mapping[str, Shape]) -> dict[ir.Value, Any]:
         given = {value: _pin(value, declared[value], constants, shapes) for value in pinned}
@@ -125,9 +126,9 @@ def _tensors(graph: ir.Graph) -> dict[str, ir.Value]:
     return {v.name: v for v in (*graph.inputs, *graph.initializers.values(), *made) if v.name}
 
 
-def _pick(
-    names: Iterable[str], among: Mapping[str, ir.Value], option: str, kind: str = "tensor"
-) -> list[ir.Value]:
+def pick(
+    names: Iterable[str], among: Mapping[str, _T], option: str, kind: str = "tensor"
+) -> list[_T]:
     names = list(dict.fromkeys([names] if isinstance(names, str) else names))
     for name in names:
         if name not in among:
@@ -177,7 +178,7 @@ def _inferred(value: ir.Value, model: ir.Model, path: Path | None) -> _Declarati
     starts = [v for v in model.graph.inputs if v in live and v.const_value is None]
     with building(Graph()):
         declared = {_name(v): _declaration(v, model, path, {}) for v in starts}
-        sizes = _input_shapes({name: each.shape for name, each in declared.items()}, {})
+        sizes = input_shapes({name: each.shape for name, each in declared.items()}, {})
         given = {}
         for start, (name, each) in zip(starts, declared.items(), strict=True):
             given[start] = _entering(Value(each.dtype, sizes[name], name=name), each.dtype, start)
@@ -227,7 +228,7 @@ def _pin(
     return literal(data)  # With a name it would be a weight, which a refit from a file replaces.
 
 
-def _input_shapes(
+def input_shapes(
     declared: Mapping[str, Sequence[int | str | None] | None], shapes: Mapping[str, Sequence[Size]]
 ) -> dict[str, Shape]:
     """Each input's shape, as integers and symbols."""
