@@ -123,7 +123,7 @@ class Network(graphs.Network):
             if isinstance(shape, tuple | list)
             else shape
         )
-        new = reader._input_shapes({name: None}, {name: shape})[name]
+        new = reader.input_shapes({name: None}, {name: shape})[name]
         sizes = (n for x in self._model.inputs.values() for n in x.shape)
         known = {n.name: n for n in sizes if isinstance(n, Symbol)}
         for given, n in zip(shape, new, strict=True):
