@@ -69,7 +69,7 @@ def parse(file: Path | bytes, what: str) -> onnx.ModelProto:
         raise ModelError(f"{what} {message} ({error})") from None
 
 
-def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+def graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     found = [graph]
     for each in found:
         found += [a.g for node in each.node for a in node.attribute if a.type == a.GRAPH]
@@ -82,11 +82,11 @@ def _sparse_attributes(graph: onnx.GraphProto) -> list[onnx.AttributeProto]:
 
 def _without_sparse_tensors(proto: onnx.ModelProto) -> onnx.ModelProto:
     """onnx_ir has no sparse tensors, so it gets a copy in which they are dense."""
-    if not any(g.sparse_initializer or _sparse_attributes(g) for g in _graphs(proto.graph)):
+    if not any(g.sparse_initializer or _sparse_attributes(g) for g in graphs(proto.graph)):
         return proto
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    for graph in _graphs(copy.graph):
+    for graph in graphs(copy.graph):
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         del graph.sparse_initializer[:]
         for attribute in _sparse_attributes(graph):
