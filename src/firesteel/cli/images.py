@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,8 @@ def _image_input(text: str) -> tuple[str | None, ImageInput]:
 
 def _numbers(key: str, text: str) -> list[float]:
     try:
-        return [float(Fraction(x) if "/" in x else x) for x in text.split(",")]
+        parts = (x.partition("/") for x in text.split(","))
+        return [float(top) / float(bottom if slash else 1) for top, slash, bottom in parts]
     except (ValueError, ArithmeticError):
         form = (
             "HEIGHT,WIDTH" if key == "size" else "numbers such as 0.5 or 1/255, with commas between"

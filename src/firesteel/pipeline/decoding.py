@@ -128,8 +128,8 @@ class Decoder:
             memory = self.pool.take([height * width * 3])
             rgb = self.jpeg.decode_jpeg(data, "RGB", buffer=memory, **least)
         except ValueError as error:
-            text = str(error).lower()
-            if "premature" in text or ("corrupt" in text and "extraneous" not in text):
+            # Pillow would hide bad codes. It notices a cut, and passes the padding of some cameras.
+            if "Corrupt" in str(error) and "extraneous" not in str(error):
                 raise
             return None
         return self._upright(rgb, turn) if turn else rgb

@@ -11,7 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from firesteel.errors import Error, InputError, OptionError
+from firesteel.errors import Error, FileError, InputError, OptionError
 from firesteel.format.image_input import check_choice
 from firesteel.pipeline import decoding, inference, resizing, stages, videos, writing
 from firesteel.pipeline.pool import Pool
@@ -57,6 +57,12 @@ class Flow:
             raise OptionError(f"`{name}` takes one item at a time. Put `unbatch` before it")
         return self
 
+    def _output(self, path: _Path) -> Path:
+        target, sources = Path(path), self.stage.source.paths
+        if target.exists() and any(x.exists() and x.samefile(target) for x in sources):
+            raise FileError(f"{str(target)!r} is a file that the pipeline reads. Write to another")
+        return target
+
     def map(
         self,
         function: Callable[..., Any],
@@ -92,7 +98,8 @@ class Flow:
         return self._then("gather", level, stream=stages.wholes)
 
     def batch(self, size: int, timeout: float | None = 0.1) -> Flow:
-        """Lists of `size` values, or of fewer at the end or `timeout` seconds after the first."""
+        """Lists of `size` values. One has fewer at the end, or if its first has waited `timeout`
+        seconds and the next stage has taken all the lists before it."""
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
             raise OptionError(f"timeout is None or seconds from 0 up, not {timeout!r}")
         stream = partial(stages.batches, size=positive("size", size), timeout=timeout)
@@ -203,7 +210,7 @@ class Flow:
 
     def write_lines(self, path: _Path) -> Flow:
         """Write a line of JSON with each item's name and value, and pass the item on."""
-        return self._then("write lines", stream=partial(writing.lines, path=Path(path)))
+        return self._then("write lines", stream=partial(writing.lines, path=self._output(path)))
 
     def write_video(self, path: _Path, rate: float | Fraction, codec: str | None = None) -> Flow:
         """Write pictures as a video of `rate` frames a second, and pass them on."""
@@ -211,7 +218,7 @@ class Flow:
         if not (isinstance(rate, Real) and 0.001 <= rate < math.inf):
             raise OptionError(f"rate is the frames in a second, not {rate!r}")
         exact = Fraction(rate).limit_denominator(1001)
-        stream = partial(videos.written, path=Path(path), rate=exact, codec=codec)
+        stream = partial(videos.written, path=self._output(path), rate=exact, codec=codec)
         return self._single("write_video")._then("write video", stream=stream)
 
     def start(self, *, queue: int = _QUEUE, progress: Progress | bool = False) -> Run:

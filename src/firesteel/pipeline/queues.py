@@ -90,7 +90,9 @@ class Port:
     def _wait(self, obstacle: Callable[[], str | None], deadline: float = math.inf) -> bool:
         while not self.is_stopped and (state := obstacle()):
             if (left := deadline - time.monotonic()) <= 0:
-                break
+                if not all(queue.cells for queue in self.outputs):
+                    break
+                left = math.inf
             self._now(state)
             self.changed.wait(min(left, threading.TIMEOUT_MAX))
             self._now("busy")
@@ -130,7 +132,8 @@ class Port:
             queue.reader.changed.notify_all()
 
     def get(self, deadline: float = math.inf) -> Item | None:
-        """The next item, or None at the deadline or the end."""
+        """The next item, or None at the end. It is None past the deadline too, but only once a
+        reader has nothing left to take: until then, no item would gain from the haste."""
         with self.changed:
             return self._take(self.inputs) if self._wait(self._starved, deadline) else None
 

@@ -105,7 +105,7 @@ def _in_order(last: Stage) -> list[Stage]:
 
 
 def _total(end: Stage) -> int | None:
-    return None if "split" in dict(end.level) else _in_order(end)[0].total
+    return None if "split" in dict(end.level) else end.source.total
 
 
 def _work(port: Port) -> None:

@@ -45,7 +45,8 @@ def files(paths: Paths, endings: Collection[str] = PICTURE_ENDINGS) -> Flow:
     def stream(_: object) -> Items:
         yield from found
 
-    return Flow(Stage("files", (), (("source", object()),), stream=stream, total=len(found)))
+    known: dict[str, Any] = {"total": len(found), "paths": [x.value for x in found]}
+    return Flow(Stage("files", (), (("source", object()),), stream=stream, **known))
 
 
 def video(paths: Paths, **settings: Any) -> Flow:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Sized
+from collections.abc import Callable, Generator, Iterable, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from firesteel.errors import DataError
@@ -56,6 +57,11 @@ class Stage:
     workers: int = 1
     skips: tuple[type[Exception], ...] = ()  # The errors that cost one item, and not the run.
     total: int | None = None  # For a source, if it is known.
+    paths: Sequence[Path] = ()  # For a source, the files that it lists.
+
+    @property
+    def source(self) -> Stage:
+        return self.inputs[0].source if self.inputs else self
 
 
 def batches(port: Port, size: int, timeout: float | None) -> Items:

@@ -13,7 +13,7 @@ import numpy as np
 
 from firesteel.errors import DataError, Error, FileError
 from firesteel.format.pictures import FORMATS
-from firesteel.pipeline import decoding, resizing
+from firesteel.pipeline import decoding, resizing, writing
 from firesteel.pipeline.queues import Port
 from firesteel.pipeline.stages import Items
 from firesteel.runtime import native
@@ -89,7 +89,7 @@ def written(port: Port, path: Path, rate: Fraction, codec: str | None) -> Items:
     """A run that stops early still leaves a file that plays."""
     av = decoding.library("av")
     try:
-        with av.open(f"file:{path}", "w") as file:
+        with writing.creating(path), av.open(f"file:{path}", "w") as file:
             stream = file.add_stream(codec or file.default_video_codec, rate)
             stream.pix_fmt, stream.colorspace, stream.color_range = "yuv420p", _BT709, _LIMITED
             is_started = False

@@ -18,7 +18,8 @@ from firesteel.pipeline.stages import Item, Items
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def creating(path: Path) -> Iterator[None]:
+    """Make the folder for a file, and name the file in any failure to write it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -34,13 +35,13 @@ def write_file(item: Item, folder: Path, ending: str) -> Item:
     path = folder / (item.short_name.removesuffix(ending) + ending)
     if os.path.realpath(path) == os.path.realpath(item.name):
         raise FileError(f"{str(path)!r} is the file that was read. Write to another folder")
-    with _writing(path):
+    with creating(path):
         path.write_bytes(item.value.encode() if isinstance(item.value, str) else item.value)
     return item.holding(path)
 
 
 def lines(port: Port, path: Path) -> Items:
-    with _writing(path), path.open("w", encoding="utf-8") as file:
+    with creating(path), path.open("w", encoding="utf-8") as file:
         for item in port:
             if item.is_live:
                 print(json.dumps({"name": item.name, "value": _plain(item.value)}), file=file)

@@ -16,12 +16,12 @@ def lower(resample: Resample, *inputs: Value) -> Value:
     (count, tallest, _), channels = words.shape, len(resample.order)
     picture, channel, row, *_ = ops.positions((count, channels, tallest, *columns.shape[1:]))
     shifts = ops.constant([8 * n for n in resample.order], INT32)[:, None, None, None]
-    taps = ops.gather(words, picture, row, columns[:, None, None]) >> shifts & 255
+    taps = ops.gather_unchecked(words, picture, row, columns[:, None, None]) >> shifts & 255
     x = ops.reduce_sum(ops.cast(taps, FLOAT32) * across[:, None, None], -1)
     x = _rounded(x) if resample.rounds_between else x
     shape = (count, channels, rows.shape[1], columns.shape[1], rows.shape[2])
     picture, channel, _, column, _ = ops.positions(shape)
-    taps = ops.gather(x, picture, channel, rows[:, None, :, None], column)
+    taps = ops.gather_unchecked(x, picture, channel, rows[:, None, :, None], column)
     return _rounded(ops.reduce_sum(taps * down[:, None, :, None], -1))
 
 
@@ -38,13 +38,13 @@ def _words(resample: Resample, memory: Value, table: Value, matrices: Value) -> 
     for n in range(3):
         plane, byte, step = (facts[:, n, fact, None] for fact in range(3))
         start, pitch = (
-            ops.gather(table, ops.arange(table.shape[0])[:, None], 2 * plane + int(field))
+            ops.gather_unchecked(table, ops.arange(table.shape[0])[:, None], 2 * plane + int(field))
             for field in (Column.START, Column.PITCH)
         )
         shift = ops.minimum(plane, 1)
         at = (start + byte + (y >> shift) * pitch)[:, :, None] + ((x >> shift) * step)[:, None]
         # A GPU goes on after a failed check, with a table of zeros.
-        samples.append(ops.cast(ops.gather(memory, ops.maximum(at, 0)), FLOAT32))
+        samples.append(ops.cast(ops.gather_unchecked(memory, ops.maximum(at, 0)), FLOAT32))
     matrices = matrices[..., None, None]
     colours = [
         _rounded(sum((s * matrices[:, c, n] for n, s in enumerate(samples)), matrices[:, c, 3]))

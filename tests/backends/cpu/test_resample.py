@@ -1,0 +1,29 @@
+import pytest
+
+import firesteel as fs
+from tests import graphs, pictures
+
+
+def check(image, shape, tiles=None):
+    network, given = pictures.identity(shape), pictures.assorted()
+    engine = graphs.build(network.graph, tiles, images=image)
+    assert graphs.kinds(engine).count("resample") == 1
+    expected = pictures.by_numpy(network, image, given)
+    pictures.assert_within_rounding(engine.run(given)["y0"], expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        (("n", 3, 35, 19), {"filter": "bicubic", "channels": "bgr"}),
+        (("n", 6, 8, 1), {"like": "opencv", "fit": "letterbox"}),
+    ],
+)
+def test_the_kernel_agrees_with_numpy(shape, settings):
+    check(fs.ImageInput(scale=1, **settings), shape)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
+def test_each_vector_width(tiles):
+    check(fs.ImageInput(scale=1, fit="crop", shorter=40), ("n", 3, 35, 33), tiles)
