@@ -52,7 +52,7 @@ def complete(
 
 
 def _as_kind(what: str, value: Any, kind: type) -> Any:
-    """Numbers convert where nothing is lost: ONNX has no booleans, and exporters write 2.0 for 2."""
+    """Numbers convert where nothing is lost: ONNX has no booleans, and may have 2.0 for 2."""
     if type(value) is kind:
         return value
     if isinstance(value, int | float) and kind in (bool, int, float):

@@ -60,7 +60,7 @@ def inlined(
 def _types(
     operator: Operator, inputs: Sequence[Value], attributes: Mapping[str, Any]
 ) -> list[Type]:
-    """Without a rule, the `ops` body serves as one. Nothing reads its nodes, so they are dropped."""
+    """Without a rule, the `ops` body serves as one. Its nodes go unread, and are dropped."""
     with blaming(_subject(), "rule", errors.ShapeError):
         given = operator.call_body(operator.rule or operator.ops, inputs, attributes)
     return rules.results(_subject(), given)

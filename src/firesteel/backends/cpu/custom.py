@@ -26,7 +26,8 @@ _TASK_CYCLES = 4_000
 
 def generate_kernel(spec: Kernel, target: Target) -> Dim:
     call, inputs, outputs, workspace = _open(spec, target)
-    operator, keywords = call.operator, call.keywords | {"workspace": x for x in workspace}
+    operator, keywords = call.operator, call.keywords
+    keywords |= {"workspace": workspace[0]} if workspace else {}
     with blaming(operator.title, "kernel", errors.KernelError):
         operator.call_body(operator.kernel, [*inputs, *outputs], keywords)
         bounds.guard(operator.check_bounds)
