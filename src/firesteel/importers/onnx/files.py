@@ -35,7 +35,7 @@ def load(model: Model) -> tuple[ir.Model, Path | None]:
     if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
         raise ModelError(f"{what} is not a whole ONNX model: it has no outputs or no opset")
     try:
-        loaded = ir.serde.deserialize_model(_without_sparse_tensors(proto))
+        loaded = ir.serde.deserialize_model(_without_maps(_without_sparse_tensors(proto)))
         loaded.graph.sort()
     except (ir.serde.SerdeError, ValueError, TypeError, IndexError) as error:
         cause: BaseException = error
@@ -92,6 +92,28 @@ def _without_sparse_tensors(proto: onnx.ModelProto) -> onnx.ModelProto:
         for attribute in _sparse_attributes(graph):
             attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
     return copy
+
+
+def _without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx_ir has no type for maps, and the declared type of a result is not needed."""
+
+    def declared(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+        values = (x for g in graphs(model.graph) for x in (*g.output, *g.value_info))
+        return [value for value in values if _holds_a_map(value.type)]
+
+    if not declared(proto):
+        return proto
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    for value in declared(copy):
+        value.ClearField("type")
+    return copy
+
+
+def _holds_a_map(declared: onnx.TypeProto) -> bool:
+    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        declared = getattr(declared, str(kind)).elem_type
+    return kind == "map_type"
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
