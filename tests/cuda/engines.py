@@ -15,9 +15,9 @@ def build(traced, target="cuda", **keywords):
     return fs.build(network, target=target, **keywords)
 
 
-def agree(traced, engine, *inputs, tolerance=None):
-    """Launch by launch, and on hardware twice more as a graph, which gives the same bits."""
-    runs = 1 if simulator.is_loaded() else 3
+def agree(traced, engine, *inputs, tolerance=None, runs=1):
+    """Launch by launch, and then as a graph, which gives the same bits. Hardware always does both."""
+    runs = runs if simulator.is_loaded() else max(runs, 3)
     first, *repeats = (list(engine.run(list(inputs)).values()) for _ in range(runs))
     for got, wanted in zip(first, graph.evaluate(traced, inputs), strict=True):
         graphs.assert_same(got, wanted, tolerance or TOLERANCES.get(wanted.dtype.name))

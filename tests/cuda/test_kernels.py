@@ -1,5 +1,6 @@
 """The kernels, at sizes below, at and above their blocks."""
 
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -19,7 +20,7 @@ from tests.random_graphs import Generator
 
 TILES = [
     pytest.param(target, dtype, tile, id=f"{target.capability} {dtype} {tile}")
-    for target, dtype in [(HOPPER, "float16"), (PORTABLE, "float16"), (HOPPER, "float32")]
+    for target, dtype in [*product((HOPPER, PORTABLE), ("float16", "int8")), (HOPPER, "float32")]
     for tile in tiles.for_product(dtypes.of(dtype), Settings(target))
 ]
 
@@ -33,14 +34,25 @@ def softmax(x):
 def test_every_tile_with_ragged_edges(gpu, is_real, target, dtype, tile):
     if target.is_hopper and gpu.gpu.capability != 90:
         pytest.skip("needs an sm_90 GPU")
-    depth, columns = tile.depth * (tile.splits + 2) - 8, tile.columns + 8
-    w, bias = random(depth, columns, dtype=dtype), random(columns, dtype=dtype)
-    filters = random(columns, 24, 3, 3, dtype=dtype)
+    is_bytes = dtype == "int8"
+    depth, columns = tile.depth * (tile.splits + 2) - (16 if is_bytes else 8), tile.columns + 8
+
+    def values(*shape):
+        return (
+            (random(*shape) * 60).astype("i").astype(dtype)
+            if is_bytes
+            else random(*shape, dtype=dtype)
+        )
+
+    def wide(x):
+        return ops.cast(x, "int32") if is_bytes else x
+
+    w, bias, filters = values(depth, columns), values(columns), values(columns, 24, 3, 3)
     conv = Conv((Window(3, 1, 1, 1, 1), Window(3, 2, 1, 0, 1)))
     traced = graphs.trace(
         lambda x, image: [
-            ops.relu(x @ graph.constant(w) + graph.constant(bias)),
-            emit(conv, image, graph.constant(filters)),
+            ops.relu(wide(x) @ wide(graph.constant(w)) + wide(graph.constant(bias))),
+            emit(conv, wide(image), wide(graph.constant(filters))),
         ],
         (dtype, ("n", depth)),
         (dtype, ("m", 24, 7, 9)),
@@ -48,8 +60,7 @@ def test_every_tile_with_ragged_edges(gpu, is_real, target, dtype, tile):
     with mock.patch.object(tiles, "for_product", lambda *_: [tile]):
         engine = engines.build(traced, target.name)
     for rows, images in [(tile.rows + 1, 1), *[(1, 3), (140 * tile.rows, 600)] * is_real]:
-        inputs = random(rows, depth, dtype=dtype), random(images, 24, 7, 9, dtype=dtype)
-        engines.agree(traced, engine, *inputs)
+        engines.agree(traced, engine, values(rows, depth), values(images, 24, 7, 9))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64", "int32", "int8"])

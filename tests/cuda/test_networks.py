@@ -12,8 +12,7 @@ from tests.quantize import networks
 @pytest.mark.parametrize("target", ["cuda", "cuda:sm_80"])
 def test_one_engine_serves_every_batch(gpu, is_real, target, name, precision):
     make, inputs = networks.CASES[name]
-    calibration = [inputs(8)] if precision == "int8" else None
-    engine = fs.build(make(), target=target, precision=precision, calibration=calibration)
+    engine = fs.build(make(), target=target, precision=precision)
     least, most = networks.ERRORS[precision]
     for batch in [2, *[1, 7, 64, 300, 300] * is_real]:
         assert least < networks.error(engine, make(), inputs(batch)) < most

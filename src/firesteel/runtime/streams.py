@@ -145,7 +145,7 @@ class Stream:
         return made
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        """Its `CUstream`, by NVIDIA's protocol. From here on it is shared, as one from `wrap` is."""
+        """Its `CUstream`, by NVIDIA's protocol. From here on it is shared, as by `wrap`."""
         if self._channel is None:
             raise OptionError(f'{self} has no CUDA stream yet. Make it with device="cuda"')
         if not self._channel.is_shared:

@@ -60,7 +60,8 @@ class CpuLauncher:
         wait: Callable[[], None],
     ) -> None:
         """`wait` raises the failure of any kernel so far."""
-        assert (about := kernel.on_cpu) is not None
+        about = kernel.on_cpu
+        assert about is not None
         own = len(about.slots)
         words = (ctypes.c_int64 * (own + 2 * kernel.buffers + _AFTER_BUFFERS)).from_address(
             arguments

@@ -35,11 +35,12 @@ class Submission(Job):
         """Other libraries' tensors are borrowed here, as only the caller's thread has the current
         device and stream that go with them."""
         self.placed, self.placement = placed, placed()
-        assert isinstance(device := self.placement.device, CudaDevice)
+        device = self.placement.device
+        assert isinstance(device, CudaDevice)
         self.device, self.gpu = device, device.gpu
         super().__init__(stream and stream.channel_on(device))
         with streams.borrowing(stream):
-            specs = self.placement.inputs
+            specs = self.placement.arguments
             pairs = zip(conversions.in_order(inputs, specs), specs, strict=True)
             self.inputs = [_borrowed(x, f"input {spec.name!r}") for x, spec in pairs]
             self.out = self.given_out = out
