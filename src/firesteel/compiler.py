@@ -47,6 +47,9 @@ class Options:
     enable_passes: Collection[str] = ()  # Of those that are off by default.
     # Whether operators may run in Python, or the types of those that may.
     host_operators: bool | Collection[str] = True
+    # On a GPU: whether operators that have no GPU kernel may run on the CPU, or which types may.
+    cpu_operators: bool | Collection[str] = True
+    streams: int = 4  # On a GPU, the most independent launches that run at once.
     tf32: bool = False  # On a GPU, float32 products may round their operands to 10 bits.
     large_tensors: bool = False  # On a GPU, index with 64 bits, for 2**31 elements or more.
     # Values of the free sizes at which to time tiles on this machine's GPU.
@@ -130,7 +133,7 @@ def _compile(
     graph, scheme = prepared(network, backends, request)
     for backend in backends:
         progress("optimizing", 2, len(STAGES))
-        plan = schedule(_lowered(graph, scheme, backend, request), backend.lanes)
+        plan = _plan(_lowered(graph, scheme, backend, request), backend)
         program, parts = backend.compile(plan, progress)
         if request.refittable:
             parts |= _recipe_sections(plan, program, progress)
@@ -187,7 +190,7 @@ def stage_text(
     if stage == "optimized":
         return graphs.text(graph)
     graph = _lowered(graph, scheme, backend, request)
-    return graphs.text(graph) if stage == "lowered" else plans.text(schedule(graph, backend.lanes))
+    return graphs.text(graph) if stage == "lowered" else plans.text(_plan(graph, backend))
 
 
 def prepared(
@@ -195,11 +198,9 @@ def prepared(
 ) -> tuple[Graph, quantize.Scheme]:
     """The stages that all targets share: the optimized graph, and its precisions."""
     graph = network.graph
-    # A GPU has no faster way to multiply bytes than as floats.
-    if all(isinstance(backend, CpuBackend) for backend in backends):
-        graph = prequantized.integer_products(graph, wishes(backends[0], request.refittable).gains)
-    else:
+    if not all(isinstance(backend, CpuBackend) for backend in backends):
         graph = composite.expanded(graph)
+    graph = prequantized.integer_products(graph, wishes(backends[0], request.refittable).gains)
     graph = _checked(recipes.settle(graph, request.refittable))
     graph = passes.optimize(graph, request.options.skip_passes, request.options.enable_passes)
     asked = request.precision, request.layers, request.calibration
@@ -213,9 +214,13 @@ def _lowered(graph: Graph, scheme: quantize.Scheme, backend: Backend, request: R
     return _checked(backend.lower(graph))
 
 
+def _plan(graph: Graph, backend: Backend) -> Plan:
+    return schedule(graph, backend.lanes, backend.streams)
+
+
 def wishes(backend: Backend, refittable: bool = False) -> quantize.Target:
     if not isinstance(backend, CpuBackend):
-        return quantize.Target(regroup=backend.regroup)
+        return quantize.Target(backend.keeps_float, 0, backend.regroup)
     if not refittable:
         return quantize.Target(backend.keeps_float, backend.short_sum_words, backend.regroup)
     # Weights that may change take only the kernels that are exact for any, which are int16's.
@@ -228,10 +233,7 @@ def _effects(census: Counter[str], backend: Backend, name: str) -> Iterator[str]
     counts = [f"{n} in {'fp32' if mode == 'model' else mode}" for mode, n in census.most_common()]
     yield f"float32 products on {name}: {', '.join(counts) or 'none'}"
     for mode in dict.fromkeys(mode.removeprefix("all-") for mode in census if mode != "model"):
-        if isinstance(backend, CpuBackend):
-            yield backend.describe(mode)
-        elif mode.startswith("int"):
-            yield f"{mode} products are exact, but miss the tensor cores. fp16 is faster on a GPU"
+        yield backend.describe(mode)
 
 
 @dataclass(frozen=True)
@@ -274,7 +276,8 @@ def _backend(target: str, options: Options) -> Backend:
     from firesteel.runtime.cuda import timing
 
     gpu = find(target, timing.capability)
-    return CudaBackend.of(gpu, options.tf32, options.large_tensors, options.tune, timing.Stopwatch)
+    tiles = options.tf32, options.large_tensors, options.tune, timing.Stopwatch
+    return CudaBackend.of(gpu, *tiles, options.streams, options.cpu_operators)
 
 
 def network_of(model: Any, reading: Mapping[str, Any]) -> Network:

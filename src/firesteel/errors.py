@@ -86,7 +86,7 @@ class DeviceError(Error):
 
 
 class HostOperatorError(Error):
-    """An operator that runs in Python is missing, refused or has failed."""
+    """An operator that runs in Python, or off its GPU, is missing, refused or has failed."""
 
     code = 15
 

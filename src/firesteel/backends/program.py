@@ -8,8 +8,9 @@ from typing import Any, Protocol, TypeAlias
 
 from firesteel.format.manifest import Program
 from firesteel.graph import Graph
+from firesteel.graph.products import Conv
 from firesteel.schedule.plan import Plan
-from firesteel.symbolic import Dim
+from firesteel.symbolic import Dim, Shape
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Hears the stage of a build, how much of it is done, and how much there is."""
@@ -19,6 +20,16 @@ class Backend(Protocol):
     @property
     def lanes(self) -> int:
         """How many neighbouring elements its kernels handle as one."""
+
+    @property
+    def streams(self) -> int:
+        """How many independent launches may run at once."""
+
+    def keeps_float(self, conv: Conv, x: Shape, w: Shape, precision: str) -> bool:
+        """Whether a convolution of these shapes is as fast in float32 as in an integer type."""
+
+    def describe(self, precision: str) -> str:
+        """What a precision does on this target, in one line."""
 
     def regroup(self, graph: Graph) -> Graph:
         """Rewrites that suit the device, made while the graph still has the model's types."""

@@ -48,6 +48,7 @@ def command(
         if effects:
             terminal.show_section("Precision", [[line] for line in effects])
         description.show_host_layers(description.host_layers(engine.image))
+        description.show_cpu_layers(engine.image)
 
 
 def _weight_files(model: Path) -> set[Path]:

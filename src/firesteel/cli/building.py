@@ -169,6 +169,21 @@ class Recipe:
     skips_bias_correction: Annotated[
         bool, _flag("--no-bias-correction", _PRECISION, "Leave the mean error of int8 weights in.")
     ] = False
+    refuses_cpu_operators: Annotated[
+        bool, _flag("--no-cpu-operators", _GPU, "Fail if any operator has no GPU kernel.")
+    ] = False
+    allowed_cpu_operators: Annotated[
+        _Texts,
+        _repeated(
+            "--allow-cpu-operator",
+            "TYPE",
+            _GPU,
+            "Let this type of operator run on the CPU, and refuse the others.",
+        ),
+    ] = None
+    gpu_streams: Annotated[
+        int, _single("--gpu-streams", "N", "The most independent launches to run at once.", _GPU)
+    ] = 4
     allows_tf32: Annotated[
         bool, _flag("--tf32", _GPU, "Let float32 products round their operands to 10 bits.")
     ] = False
@@ -224,6 +239,7 @@ class Recipe:
     def compiling(self) -> dict[str, Any]:
         """The keywords that `fs.build` adds."""
         allowed = _listed(self.allowed_host_operators) or not self.refuses_host_operators
+        on_cpu = _listed(self.allowed_cpu_operators) or not self.refuses_cpu_operators
         return {
             "target": _listed(self.targets) or ["host"],
             "images": images.image_inputs(self.pictures),
@@ -235,6 +251,8 @@ class Recipe:
                 "skip_passes": _listed(self.skipped_passes),
                 "enable_passes": _listed(self.enabled_passes),
                 "host_operators": allowed,
+                "cpu_operators": on_cpu,
+                "streams": self.gpu_streams,
                 "tf32": self.allows_tf32,
                 "large_tensors": self.has_large_tensors,
                 "tune": list(map(_tuning_point, self.tuning_points or ())),

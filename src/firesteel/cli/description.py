@@ -55,6 +55,18 @@ def show_host_layers(layers: Sequence[str]) -> None:
     terminal.show_section(title, [(layer,) for layer in layers])
 
 
+def cpu_layers(image: container.Image) -> list[str]:
+    """Those that a GPU's program runs as compiled CPU code."""
+    launches = (x for program in image.manifest.programs for x in program.launches if x.is_on_cpu)
+    layers = (layer for launch in launches for layer in launch.layers)
+    return list(dict.fromkeys(f"{name} ({kind})" if name else kind for name, kind in layers))
+
+
+def show_cpu_layers(image: container.Image) -> None:
+    if layers := cpu_layers(image):
+        terminal.show_section("On the CPU, as they have no GPU kernel", [(x,) for x in layers])
+
+
 def layer_names(layers: Iterable[Sequence[str]]) -> str:
     """For a launch's pairs of a name and an operator."""
     return ", ".join(name or operator for name, operator in layers)

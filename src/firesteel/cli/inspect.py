@@ -110,6 +110,7 @@ def _engine(
     workspace = _workspace(engine, free_sizes.asked(sizes, engine.inputs))
     if as_json:
         report = _common(engine.inputs, engine.outputs, layers, engine.metadata)
+        report["cpu_operators"] = description.cpu_layers(image)
         facts = {"built_by": image.manifest.built_by, "bytes": image.nbytes}
         terminal.show_json(report | facts | {"targets": targets, "workspace": workspace})
         return
@@ -125,6 +126,7 @@ def _engine(
     else:
         terminal.show(f"Workspace: unknown, as {workspace['unknown']}")
     description.show_host_layers(layers)
+    description.show_cpu_layers(image)
     _show_metadata(engine.metadata)
 
 

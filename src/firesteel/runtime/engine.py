@@ -82,6 +82,7 @@ class Engine:
         self.outputs: tuple[TensorSpec, ...] = image.manifest.outputs
         self.metadata: dict[str, str] = dict(image.manifest.metadata)
         self.image = image
+        self._has_gpu_code = any(program.device != "cpu" for program in image.manifest.programs)
         self._device, self._insists = devices.chosen(device), device is not None
         self._threads = None if threads is None else positive("threads", threads, abi.MAX_THREADS)
         self.operators = custom.by_name(operators)
@@ -191,19 +192,25 @@ class Engine:
         self, inputs: Any, out: Any, stream: Stream | None, workspace: Any
     ) -> Future[Outputs]:
         future: Future[Outputs] = Future()
-        stream, inputs, out = streams.stream_or_own(stream), _snapshot(inputs), _snapshot(out)
+        queue, inputs, out = streams.stream_or_own(stream), _snapshot(inputs), _snapshot(out)
 
         def work() -> Outputs:
             placement = self._placement or self._placed()
             return placement.run(inputs, out, workspace, future)
 
-        if (budget := self._budget) is None:
-            return stream.enqueue(future, "run", work)
-        # It is the first callback, so one of the caller's can submit more without waiting on this.
-        future.add_done_callback(budget.give_back)
+        if (budget := self._budget) is None and not self._has_gpu_code:
+            return queue.enqueue(future, "run", work)
         try:
-            budget.take(future, self._placed().footprint(inputs))
-            return stream.enqueue(future, "run", work)
+            if budget is not None:
+                # It is the first callback, so that one of the caller's can submit more at once.
+                future.add_done_callback(budget.give_back)
+                budget.take(future, self._placed().footprint(inputs))
+            if self.device.kind == "cpu":
+                return queue.enqueue(future, "run", work)
+            from firesteel.runtime.cuda.submission import Submission
+
+            job = Submission(self._placed, stream, inputs, out, workspace)
+            return queue.enqueue_job(future, "run", job)
         except Error as error:
             future.set_exception(error)
             return future

@@ -66,6 +66,8 @@ class CpuBackend:
     target: Target
     uses_winograd: bool = True
 
+    streams = 1  # Each launch has all the threads.
+
     @property
     def lanes(self) -> int:
         return self.target.lanes(FLOAT32)
