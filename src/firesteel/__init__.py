@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from firesteel.custom import Operator as Operator
     from firesteel.format.image_input import ImageInput as ImageInput
     from firesteel.graph.network import Range as Range
+    from firesteel.integrations.onnxruntime import InferenceSession as InferenceSession
+    from firesteel.integrations.onnxruntime import SessionOptions as SessionOptions
     from firesteel.network import Layer as Layer
     from firesteel.network import Network as Network
     from firesteel.network import Tensor as Tensor
@@ -51,9 +53,11 @@ _HOMES = {
     "Picture": "runtime.pictures",
     "Operator": "custom",
     "Layer": "network",
+    "InferenceSession": "integrations.onnxruntime",
     "Network": "network",
     "Profiler": "runtime.profiler",
     "Range": "graph.network",
+    "SessionOptions": "integrations.onnxruntime",
     "Stream": "runtime.streams",
     "Tensor": "network",
     "build": "compiler",

@@ -16,6 +16,7 @@ COMMANDS = (
     "compare",
     "tune",
     "export",
+    "serve",
     "devices",
 )
 

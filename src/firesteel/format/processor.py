@@ -22,6 +22,11 @@ def _features() -> frozenset[str]:
     return frozenset(found)
 
 
+def identity() -> list[str]:
+    """All that decides which code the target "host" stands for."""
+    return [platform.machine(), *sorted(_features())]
+
+
 def lacks(architecture: str, features: Sequence[str]) -> list[str]:
     """What this machine is missing to run code for that architecture with those features."""
     if architecture != platform.machine():
