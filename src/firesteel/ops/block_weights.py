@@ -74,6 +74,8 @@ def quantize_weights(
             codes[some] |= whole[:, field::fields] << field * bits
     width = matrix.shape[1]
     codes, scales = codes.reshape(outputs, width // fields), scales.reshape(outputs, width // block)
+    # A network need not copy these, so two layers that share them store them once.
+    codes.flags.writeable = scales.flags.writeable = False
     return QuantizedWeights(codes, scales, inputs, bits, block)
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from firesteel import ops
+import firesteel as fs
+from firesteel import graph, ops
 from firesteel.backends.cpu import targets
 from firesteel.ops import projections
 from firesteel.ops.block_weights import QuantizedWeights
 from tests import graphs
+from tests.onnx_models import one_node
 
 # One target for each dot instruction, and each width of vector.
 TARGETS = ["x86-64-v4+vnni", "x86-64-v3", "x86-64-v2", "aarch64+dotprod", "aarch64"]
@@ -122,12 +124,25 @@ def test_weights_may_be_inputs():
 @pytest.mark.heavy
 @pytest.mark.parametrize("target", targets.TARGETS)
 def test_every_target_compiles(target):
-    import firesteel as fs
-    from firesteel import graph
-
     def linear(x):
         return [projections.linear(x, weights(64, 64, bits, 32)[0]) for bits in (4, 8)]
 
     network = graph.Network(graphs.trace(linear, ("rows", 64)), ["a", "b"])
     (program,) = fs.build(network, target=target).image.manifest.programs
     assert len(program.kernels) == 2
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_matmul_n_bits_is_rounded_only_if_its_model_allows(level):
+    weight, real = weights(20, 64, 4, 32, scale_dtype="float32")
+    x = graphs.random(7, 64)
+    inputs = {"a": x, "b": weight.codes.reshape(20, 2, 16), "scales": weight.scales}
+    sizes = {"K": 64, "N": 20, "block_size": 32, "accuracy_level": level}
+    model, _ = one_node(
+        "MatMulNBits", inputs, domain="com.microsoft", constant=["b", "scales"], **sizes
+    )
+    engine = fs.build(model)
+    assert graphs.kinds(engine) == ["packedblockmatmul"]
+    (y,) = engine.run(x).values()
+    error = np.abs(y - x @ real.T).max() / np.abs(y).max()
+    assert 1e-4 < error < 2e-2 if level == 4 else error < 1e-6

@@ -303,12 +303,14 @@ class _Problem:
                         sums[i, j] = dot.add(features, sums[i, j], [(column, row)])
 
         # The first words stand outside the loop, where no sum need be set to zero and added to.
-        outside = self.words if rows == 1 else dot.unroll
+        # With several integer words in a trip, LLVM spills sums.
+        trip = 1 if self.rounds else dot.unroll
+        outside = self.words if rows == 1 else trip
         for word in unroll(outside):
             step(word)
         if rows > 1:
-            for first in range(outside, self.words, dot.unroll):
-                for n in unroll(dot.unroll):
+            for first in range(outside, self.words, trip):
+                for n in unroll(trip):
                     step(first + n)
 
         factors, totals = self.factors + 2 * place, self.totals + top * tile.width
