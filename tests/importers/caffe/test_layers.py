@@ -1,4 +1,4 @@
-"""Each layer against OpenCV, or against Caffe's formula where OpenCV lacks it or departs from it."""
+"""Each layer against OpenCV, or against Caffe's formula where OpenCV lacks it or differs."""
 
 import numpy as np
 import pytest
@@ -309,11 +309,13 @@ def detector(fields, classes=4, locations=1):
         ("code_type: CENTER_SIZE keep_top_k: 900 nms_param { nms_threshold: 0.3 } clip: true", 1),
         ("code_type: CORNER keep_top_k: 50 nms_param { nms_threshold: 0.2 top_k: 9 }", 1),
         (
-            "share_location: false code_type: CORNER keep_top_k: 40 nms_param { nms_threshold: 0.4 }",
+            "share_location: false code_type: CORNER keep_top_k: 40 "
+            "nms_param { nms_threshold: 0.4 }",
             4,
         ),
         (
-            "variance_encoded_in_target: true code_type: CENTER_SIZE keep_top_k: 9 nms_param { nms_threshold: 0.4 }",
+            "variance_encoded_in_target: true code_type: CENTER_SIZE keep_top_k: 9 "
+            "nms_param { nms_threshold: 0.4 }",
             1,
         ),
     ],

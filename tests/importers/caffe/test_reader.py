@@ -140,7 +140,7 @@ def test_a_training_prototxt_is_read_at_test_time(expected):
         ["include { min_level: 2 }", 'exclude { stage: "a" }', 'include { not_stage: "a" }']
     ):
         source += layer("Unheard", f"left{n}", "fc", rule)
-    with pytest.raises(fs.ShapeError, match="rank 'data' has. Give it in `shapes`"):
+    with pytest.raises(fs.ShapeError, match=r"rank 'data' has. Give it in `shapes`"):
         read(source)
     network = read(source, shapes={"data": X.shape})
     assert (network.input_names, network.output_names) == (["data"], ["prob"])

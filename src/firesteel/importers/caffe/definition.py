@@ -175,7 +175,7 @@ def _net_inputs(net: Message) -> dict[str, Sequence[int] | None]:
     return dict(zip(names, shapes, strict=True)) if shapes else dict.fromkeys(names)
 
 
-def _fed_shapes(layer: Layer, kind: str) -> list[Sequence[int] | None]:
+def _fed_shapes(layer: Layer, kind: str) -> Sequence[Sequence[int] | None]:
     """Only the database knows the shapes of a layer that reads one."""
     count, shapes = len(layer.tops), list[Sequence[int] | None]()
     if kind == "memorydata":

@@ -145,7 +145,7 @@ def detection_output(
     numbers = _floats(_range(images))
     heads = (
         numbers.aligned(0, 4),
-        net.constant(np.float32(labels).reshape(-1, 1, 1)),
+        net.constant(np.array(labels, np.float32).reshape(-1, 1, 1)),
         scores.aligned(0, 4),
     )
     rows = _side_by_side(net.vector(scores.sizes(), 1), *heads).then("Concat", boxes, axis=-1)

@@ -163,7 +163,9 @@ class Writer:
         tensors = [x if x is None or isinstance(x, Tensor) else self.constant(x) for x in inputs]
         outputs = [self._fresh(operator) for _ in range(count)]
         given = ir.convenience.convert_attributes(attributes)
-        node = ir.Node(domain, operator, [x and x.value for x in tensors], given, outputs=outputs)
+        node = ir.Node(
+            domain, operator, [x.value if x else None for x in tensors], given, outputs=outputs
+        )
         self.nodes.append(node)
         self.converter.convert([node], outputs, self.frame)
         return [Tensor(self, value) for value in outputs]
