@@ -44,7 +44,7 @@ def _run_engine(engine: Engine, inputs: Sequence[Any], named: Mapping[str, Any])
 
     def shapes() -> list[Any]:
         """A name that an output shares with an input is the same size."""
-        known = {}
+        known: dict[int | str, int] = {}
         for x, spec in zip(tensors, engine.inputs, strict=True):
             if x.shape.rank == len(spec.shape):
                 known |= {a: n for a, n in zip(spec.shape, x.shape, strict=True) if n is not None}

@@ -43,7 +43,7 @@ def frozen(tf, tmp_path_factory):
 
 def test_a_frozen_graph_finds_its_own_ends(frozen):
     path, values = frozen
-    with pytest.raises(fs.ShapeError, match="rank 'x' has. Give it in `shapes`"):
+    with pytest.raises(fs.ShapeError, match=r"rank 'x' has. Give it in `shapes`"):
         fs.read(path)
     engine = fs.build(path, shapes={"x": ("n", "h", fs.Range(1, 9, "w"), 3)})
     assert [(x.name, x.shape) for x in engine.inputs] == [("x", ("n", "h", "w", 3))]

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+from google.protobuf.message import DecodeError
 
 from firesteel.errors import FileError, ModelError, OptionError
 from firesteel.importers.formats import contents

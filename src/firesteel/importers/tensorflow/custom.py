@@ -74,7 +74,7 @@ def stand_in_by_definition(
     """Replace the bound nodes whose `OpDef` is at hand, in `described` or in TensorFlow itself."""
     bound = {operator.name: operator for operator in operators}
     for function in (None, *whole.library.function):
-        body, renamed = whole.node if function is None else function.node_def, {}
+        body, renamed = whole.node if function is None else function.node_def, dict[str, str]()
         for node in body:
             operation = node.op in bound and (described.get(node.op) or nodes.definition(node.op))
             if not operation:

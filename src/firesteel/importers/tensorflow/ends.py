@@ -29,7 +29,7 @@ class Part:
 
 
 def choose(frozen: Frozen, reading: Mapping[str, Any]) -> Part:
-    """A tensor is named as the keywords first spell it, or as its signature does, or without `:0`."""
+    """A tensor has its signature's name, or the keywords' first spelling, or else has no `:0`."""
     graph, named = frozen.graph, nodes.by_name(frozen.graph)
     aliases = frozen.inputs | frozen.outputs
     tensors: dict[str, str] = {}
@@ -165,6 +165,6 @@ def _refuse_variables(graph: Any) -> None:
     for node in graph.node:
         if node.op in _VARIABLES:
             raise ModelError(
-                f"the graph is not frozen: the variable {node.name!r} has its value elsewhere. Give "
-                "the SavedModel, or freeze it with convert_variables_to_constants"
+                f"the graph is not frozen: the variable {node.name!r} has its value elsewhere. "
+                "Give the SavedModel, or freeze it with convert_variables_to_constants"
             )

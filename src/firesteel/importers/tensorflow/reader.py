@@ -30,7 +30,7 @@ def read(model: Any, *, signature: str | None = None, **reading: Any) -> Network
         custom.stand_in_by_rule(part.graph, reading["operators"])
         converted = _convert(part, frozen.tables)
     custom.restore(converted, reading["operators"])
-    by_name = {
+    by_name: dict[str, Any] = {
         option: {part.renamed[name]: value for name, value in reading.get(option, {}).items()}
         for option in ("shapes", "dtypes", "constants")
     }
