@@ -1,7 +1,6 @@
 """Errors that start with the line of the user's program that caused them."""
 
 import sys
-import sysconfig
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,12 @@ from types import FrameType, TracebackType
 
 from firesteel import errors
 
-_OURS = f"{Path(__file__).parent.parent}/"
-_LIBRARIES = (_OURS, *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib")))
+_LIBRARIES = sys.stdlib_module_names | {"firesteel", "numpy", "onnx", "onnx_ir"}
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether this is the user's code, and not ours or a library's that we call."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 def _place(frame: FrameType, line: int) -> str:
@@ -20,7 +23,7 @@ def _place(frame: FrameType, line: int) -> str:
 def user_line() -> str:
     """The file and the line of the innermost caller that is not part of Firesteel."""
     stack = traceback.walk_stack(sys._getframe())
-    return next((_place(f, n) for f, n in stack if not f.f_code.co_filename.startswith(_OURS)), "")
+    return next((_place(f, n) for f, n in stack if is_users(f)), "")
 
 
 def locate(error: Exception, what: str) -> errors.Error:
@@ -28,7 +31,7 @@ def locate(error: Exception, what: str) -> errors.Error:
     if isinstance(error, errors.Error) and hasattr(error, "line"):
         return error
     inside = traceback.walk_tb(error.__traceback__)
-    places = [_place(f, n) for f, n in inside if not f.f_code.co_filename.startswith(_LIBRARIES)]
+    places = [_place(f, n) for f, n in inside if is_users(f)]
     line = places[-1] if places else user_line()
     if isinstance(error, errors.Error):
         found, error.args = error, (f"{line}: {error}",)

@@ -126,7 +126,7 @@ class GraphOperator(Generic[P, R]):
         return self.function(*bound.args, **bound.kwargs)
 
     def infer_shapes(self, /, *args: Any, **keywords: Any) -> Any:
-        """A `Spec` in place of each result. Tensors may be given as `Spec`s. Nothing is compiled."""
+        """A `Spec` for each result, with no compiling. Tensors may be given as `Spec`s."""
         with mistakes.Located(self.name):
             return _module("eager").infer_shapes(self, *nests.flatten((args, keywords)))
 
@@ -162,7 +162,7 @@ def graph(function: Any = None, /, *, fixed: Collection[str] = ()) -> Any:
     """Make one operator of a function that calls others. It is compiled and fused as a whole.
 
     Arrays that it takes from around it are constants, which are packed once. The sizes of the
-    parameters in `fixed` are compiled in, so the function may compare them with `==`.
+    parameters in `fixed` are compiled in.
     """
     if function is None:
         return lambda function: graph(function, fixed=fixed)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from firesteel import dtypes, symbolic
 from firesteel.calling import GraphOperator, nests
+from firesteel.calling.mistakes import is_users
 from firesteel.calling.nests import Structure
 from firesteel.errors import InputError, OptionError
 from firesteel.graph import Graph, Source, Value, building, constant, layer, prune
@@ -71,10 +74,30 @@ def _names(
     return [names[n] for n in range(len(operands))]
 
 
+@contextmanager
+def _refusing_comparisons() -> Iterator[None]:
+    """Make `size == 2` in a user's function fail, as `size < 2` does. It would be false for a free
+    size, and the engine then wrong for a 2. The compiler is too busy with `==` to always pay this."""
+    thread = threading.get_ident()
+
+    def equal(size: Expr, other: object) -> bool:
+        if size is not other and threading.get_ident() == thread and is_users(sys._getframe(1)):
+            raise TypeError(f"the value of {size} is not known until run time")
+        return True if size is other else NotImplemented
+
+    setattr(Expr, "__eq__", equal)  # noqa: B010 (or type checkers object)
+    try:
+        yield
+    finally:
+        del Expr.__eq__
+
+
 def most_general(
     operator: GraphOperator[..., Any], structure: Structure, operands: Sequence[Any]
 ) -> Traced:
-    """A size stays fixed only if the operator says so, needs it as a number, or allows no other."""
+    """A size stays fixed only if the operator says so, needs it as a number, or allows no other.
+
+    One thread at a time may call this."""
     exact = trace(operator, structure, operands, [x.shape for x in operands])
     sizes: dict[Symbol, int] = {}
     shapes: list[list[Dim]] = []
@@ -91,7 +114,8 @@ def most_general(
         changed = [[symbolic.substitute(n, changes) for n in shape] for shape in shapes]
         # The exact trace passed, so any failure comes of a size that has to be a number.
         with suppress(Exception):
-            traced = trace(operator, structure, operands, changed)
+            with _refusing_comparisons():
+                traced = trace(operator, structure, operands, changed)
             return traced if _agrees(traced, exact, sizes) else None
         return None
 

@@ -54,7 +54,7 @@ def connect(recorder: Recorder, changes: Iterable[tuple[Slot, ir.Value | None]])
                 continue
             model.require_visible(new, graph)
             if new not in sources:
-                sources[new] = ancestors([new])
+                sources[new] = set(ancestors([new]))
             if not sources[new].isdisjoint([holder, *map(model.owners.get, around)]):
                 raise ModelError(f"{new.name!r} depends on a layer that would then read it")
             if isinstance(holder, ir.Graph) and holder is not model.main:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,15 +30,18 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
     return [a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)]
 
 
-def ancestors(values: Iterable[ir.Value | None], known: Any = ()) -> set[ir.Node]:
-    """The nodes that these depend on, inside bodies too. The search stops at `known` values."""
-    found, stack = set[ir.Node](), list(values)
+def ancestors(values: Iterable[ir.Value], known: Container[ir.Value] = ()) -> dict[ir.Node, None]:
+    """The nodes that these depend on, each after those that it depends on, inside bodies too.
+    The search stops at `known` values."""
+    found: dict[ir.Node, None] = {}
+    stack: list[ir.Value | ir.Node | None] = list(values)
     while stack:
-        value = stack.pop()
-        node = None if value is None or value in known else value.producer()
-        if node is not None and node not in found:
-            found.add(node)
-            stack += [*node.inputs, *(x for body in bodies(node) for x in body.outputs)]
+        top = stack.pop()
+        if isinstance(top, ir.Node):
+            found[top] = None
+        elif top is not None and top not in known:
+            if (node := top.producer()) is not None and node not in found:
+                stack += [node, *node.inputs, *(x for body in bodies(node) for x in body.outputs)]
     return found
 
 
@@ -96,7 +99,7 @@ class Model:
         if not self.main.outputs:
             return set(self.main.all_nodes())
         if self._live is None:
-            self._live = ancestors(self.main.outputs)
+            self._live = set(ancestors(self.main.outputs))
         return self._live
 
     @property
@@ -173,10 +176,9 @@ class Model:
             if value.producer() is None:
                 with self.scratch():
                     return lowering.constant(self.converter, value, self.values)
-            self.main.sort()
-            missing = ancestors([value], self.values)
-            for node in self.main.all_nodes():
-                if node in missing and any(x not in self.values for x in node.outputs):
+            around = self.enclosing(value.graph)
+            for node in ancestors([value], self.values):
+                if node.graph in around:
                     self.infer(node)
         return self.values[value]
 

@@ -37,7 +37,6 @@ from firesteel.ops.indexing import (
     along_axis,
     checked_index,
     flat_nonzero,
-    gather,
     positions,
     scatter,
     take,
@@ -152,6 +151,7 @@ concat = GraphOperator(basics.concat)
 stack = GraphOperator(views.stack)
 split = GraphOperator(basics.split)
 subscript = GraphOperator(basics.subscript)
+gather = GraphOperator(basics.gather)
 gather_along_axis = GraphOperator(basics.gather_along_axis)
 scatter_along_axis = GraphOperator(basics.scatter_along_axis)
 shape = GraphOperator(basics.shape)

@@ -26,7 +26,7 @@ _IR_VERSION = 8  # That of opset 18.
 
 
 class _Saver:
-    """At first a hand-made layer is one node of our own domain, which `expansions` has nodes for."""
+    """At first a hand-made layer is one node of our own domain, to be swapped for its expansion."""
 
     def __init__(self, model: Model) -> None:
         if not model.main.outputs:
@@ -194,7 +194,7 @@ def without_weights(
     graph = saver.main()
     made = [node for nodes in saver.expansions.values() for node in nodes]
     holder = helper.make_graph([*graph.node, *made], "", [], [])
-    read = {x for each in files._graphs(holder) for n in each.node for x in n.input}
+    read = {x for each in files.graphs(holder) for n in each.node for x in n.input}
     weights = {}
     for name, array in saver.writer.constants.items():
         if name in read and (array.size < _LEAST_WEIGHT or array.dtype.hasobject):
@@ -210,7 +210,7 @@ def without_weights(
     )
     if made and model.opset < OPSET:
         proto = _upgraded(proto, weights)
-    for each in files._graphs(proto.graph)[::-1]:
+    for each in files.graphs(proto.graph)[::-1]:
         nodes = [
             x
             for n in each.node

@@ -65,6 +65,7 @@ _FORMS: dict[GraphOperator[..., Any], Form] = {
     ops.softmax: _softmax("Softmax"),
     ops.log_softmax: _softmax("LogSoftmax"),
     ops.mean: _mean,
+    ops.gather: _gather,
     ops.convolution: _convolution("Conv"),
     ops.transposed_convolution: _convolution("ConvTranspose"),
     ops.max_pool: _pool("MaxPool"),

@@ -187,17 +187,13 @@ def _results(writer: Writer, node: Node) -> Sequence[str]:
 
 def _expanded(writer: Writer, node: Node) -> list[str]:
     """A primitive that ONNX lacks, by its definition in terms of the others."""
-    primitive: Any = node.primitive
+    if (expand := getattr(node.primitive, "expand", None)) is None:
+        kind = type(node.primitive).__name__
+        raise UnsupportedError(f"cannot save {writer.layer!r}: ONNX has nothing for its {kind}")
     serial = builder.current().serial
     with building(Graph()) as graph:
         builder.current().serial = serial
-        if isinstance(primitive, Custom):
-            graph.outputs = primitive.operator.inline(node.inputs, primitive.keywords)
-        elif hasattr(primitive, "expand"):
-            graph.outputs = list(primitive.expand(*node.inputs))
-        else:
-            kind = type(primitive).__name__
-            raise UnsupportedError(f"cannot save {writer.layer!r}: ONNX has nothing for its {kind}")
+        graph.outputs = list(expand(*node.inputs))
     return write(writer, graph)
 
 

@@ -1,0 +1,148 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import firesteel as fs
+from firesteel import ops
+from tests.graphs import assert_same, random
+
+
+@pytest.fixture
+def cache():
+    cache = ops.engine_cache()
+    limit, cache.compilations = cache.limit, 0
+    cache.clear()
+    yield cache
+    cache.limit = limit
+
+
+def test_one_compilation_serves_all_sizes(cache):
+    for rows, columns in (4, 4), (1, 3), (70, 33), (0, 5):
+        x, b = random(rows, columns), random(columns)
+        assert_same(ops.add(x, b), x + b)
+    assert cache.compilations == 1
+
+
+def test_a_new_broadcast_type_or_setting_gets_its_own_engine(cache):
+    x = random(3, 4)
+    assert_same(ops.add(x, x), x + x)
+    assert_same(ops.add(x, x[:, :1]), x + x[:, :1])
+    assert_same(ops.add(x.T, x.T), x.T + x.T)
+    assert cache.compilations == 2
+    zeros = np.zeros(1, np.float32)
+    assert [np.signbit(ops.multiply(zeros, sign))[0] for sign in (0.0, -0.0)] == [False, True]
+    assert ops.add(np.arange(2, dtype=">i2"), 1).tolist() == [1, 2]
+
+
+def test_sizes_that_the_function_needs_as_numbers_are_compiled_in(cache):
+    columns = ops.graph(lambda x: sum(x[:, n] * n for n in range(x.shape[1])))
+    for shape in (2, 3), (9, 3), (2, 2):
+        x = random(*shape)
+        assert_same(columns(x), x @ np.arange(shape[1], dtype=np.float32))
+    assert cache.compilations == 2
+
+
+def test_a_function_may_compare_sizes():
+    def function(x, y):
+        return -x if y.shape[0] == 2 else x
+
+    x = random(2)
+    for operator in ops.graph(function), ops.graph(fixed=["y"])(function):
+        assert_same(operator(x, random(3)), x)
+        assert_same(operator(x, random(2)), -x)
+
+
+def test_graph_operators_nest_with_constants_and_structured_results(cache):
+    w = random(8, 4)
+    project = ops.graph(lambda x: ops.linear(x, w))
+
+    @ops.graph
+    def block(pair, scale=1.0):
+        return {"parts": ops.split(project(pair[0] + pair[1]) * scale, -1, parts=2), "n": 3}
+
+    for rows in 1, 5:
+        x = random(rows, 4)
+        result = block((x, x), scale=0.5)
+        assert_same(np.concatenate(result["parts"], -1), x @ w.T)
+    assert (result["n"], cache.compilations) == (3, 1)
+
+
+def test_buffers_give_buffers_and_data_may_decide_a_size():
+    x = np.array([0, 3, 0, 1], np.float32)
+    (found,) = ops.nonzero(fs.Buffer.from_array(x))
+    assert isinstance(found, fs.Buffer) and found.numpy().tolist() == [1, 3]
+    assert ops.nonzero.infer_shapes(ops.Spec([4])) == (ops.Spec([None], "int64"),)
+
+
+def test_the_explicit_form_uses_the_callers_memory(cache):
+    @ops.graph
+    def chain(x, w):
+        return ops.softmax(x @ w) @ w, ops.argmax(x)
+
+    specs = ops.Spec((5, 8)), ops.Spec((8, 8))
+    results = chain.infer_shapes(*specs)
+    assert (results, cache.compilations) == ((ops.Spec((5, 8)), ops.Spec([5], "int64")), 0)
+    workspace = np.full(chain.workspace_size(*specs), 255, np.uint8)
+    out = [fs.Buffer(spec.shape, spec.dtype) for spec in results]
+    x, w, stream = random(5, 8), random(8, 8), fs.Stream()
+    staged = fs.Buffer(x.shape, x.dtype)
+    staged.copy_from(x, stream)
+    chain.execute(staged, w, out=out, workspace=workspace, stream=stream).result()
+    weights = np.exp(x @ w)
+    assert_same(out[0].numpy(), weights / weights.sum(1, keepdims=True) @ w)
+    assert_same(out[1].numpy(), x.argmax(1))
+    assert (workspace != 255).any()
+    with pytest.raises(fs.OutOfMemoryError, match="the workspace has 8 bytes"):
+        chain.execute(staged, w, out=out, workspace=workspace[:8]).result()
+    with pytest.raises(fs.InputError, match="2 results, but `out` has 1"):
+        chain.execute(staged, w, out=out[0])
+
+
+def test_the_cache_drops_what_was_used_least_recently(cache):
+    cache.limit, x = 2, random(3)
+    for operator in ops.negative, ops.absolute, ops.negative, ops.relu, ops.negative:
+        operator(x)
+    assert (len(cache), cache.compilations) == (2, 3)
+    ops.absolute(x)
+    assert cache.compilations == 4
+    with pytest.raises(fs.OptionError, match="positive"):
+        cache.limit = 0
+
+
+def test_threads_share_one_compilation(cache):
+    inputs = [random(n % 7 + 1, 5, seed=n) for n in range(200)]
+    with ThreadPoolExecutor(8) as pool:
+        for x, y in zip(inputs, pool.map(ops.relu, inputs), strict=True):
+            assert_same(y, np.maximum(x, 0))
+    assert cache.compilations == 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "words"),
+    [
+        (lambda x: ops.matmul(x, x), fs.ShapeError, r"cannot multiply \[2, 3\] by \[2, 3\]"),
+        (lambda x: ops.add(x, x.astype(int)), fs.ModelError, "one type"),
+        (lambda x: ops.gather(x, np.array([2])), fs.DataError, "index 2 .*out of range"),
+        (lambda x: ops.softmax([1.0]), fs.OptionError, "softmax failed"),
+        (lambda x: ops.relu(np.array(["a"])), fs.InputError, "cannot take <U1 for 'x'"),
+        (lambda x: ops.relu(ops.Spec([2])), fs.InputError, "cannot stand for a tensor"),
+        (lambda x: ops.mean(x, {0}), fs.OptionError, "neither a tensor nor hashable"),
+        (lambda x: ops.graph(lambda y: None)(x), fs.OptionError, "must return tensors"),
+        (lambda x: ops.graph(lambda y: 1 / 0)(x), fs.OptionError, "ZeroDivisionError"),
+    ],
+)
+def test_a_mistake_is_reported_at_its_line(mistake, error, words):
+    line = mistake.__code__.co_firstlineno
+    with pytest.raises(error, match=f"^test_calls.py:{line}: .*{words}"):
+        mistake(random(2, 3))
+
+
+def test_defining_an_operator_imports_no_graph():
+    program = (
+        "import sys; from firesteel.calling import graph; graph(abs); "
+        "assert not {'firesteel.graph', 'onnx'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
