@@ -17,6 +17,7 @@ from firesteel import network as networks
 from firesteel.backends import custom
 from firesteel.backends.cpu import targets
 from firesteel.backends.cpu.backend import CpuBackend
+from firesteel.backends.cpu.lowering import Choices
 from firesteel.backends.program import Backend, Progress
 from firesteel.errors import HostOperatorError, OptionError
 from firesteel.format import container
@@ -221,11 +222,16 @@ def _plan(graph: Graph, backend: Backend) -> Plan:
 def wishes(backend: Backend, refittable: bool = False) -> quantize.Target:
     if not isinstance(backend, CpuBackend):
         return quantize.Target(backend.keeps_float, 0, backend.regroup)
+    target = quantize.Target(
+        backend.keeps_float, backend.short_sum_words, backend.regroup, backend.only_stores
+    )
     if not refittable:
-        return quantize.Target(backend.keeps_float, backend.short_sum_words, backend.regroup)
+        return target
     # Weights that may change take only the kernels that are exact for any, which are int16's.
-    return quantize.Target(
-        lambda conv, x, w, _: backend.keeps_float(conv, x, w, "int16"), 0, backend.regroup
+    return replace(
+        target,
+        keeps_float=lambda conv, x, w, _: backend.keeps_float(conv, x, w, "int16"),
+        short_sum_words=0,
     )
 
 
@@ -270,7 +276,8 @@ def backends_for(target: str | Sequence[str], options: Options) -> list[Backend]
 
 def _backend(target: str, options: Options) -> Backend:
     if not target.startswith("cuda"):
-        return CpuBackend(targets.find(target), passes.WINOGRAD not in options.skip_passes)
+        uses = (name not in options.skip_passes for name in (passes.WINOGRAD, passes.FIT_SIZES))
+        return CpuBackend(targets.find(target), Choices(*uses))
     from firesteel.backends.cuda.backend import CudaBackend
     from firesteel.backends.cuda.targets import find
     from firesteel.runtime.cuda import timing

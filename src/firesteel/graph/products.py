@@ -20,15 +20,21 @@ def _exact(x: np.ndarray) -> np.ndarray:
     return x.astype(np.float64) if dtypes.is_float(x.dtype) else x
 
 
+def _agree(x: Value, w: Value) -> bool:
+    return x.dtype == w.dtype or (x.dtype == dtypes.FLOAT32 and dtypes.is_half(w.dtype))
+
+
 @dataclass(frozen=True)
 class MatMul(Primitive):
-    """`[..., M, K] @ [..., K, N]`. The leading sizes are equal, or the second input has none."""
+    """`[..., M, K] @ [..., K, N]`. The leading sizes are equal, or the second input has none.
+
+    Here and in `Conv`, float32 may meet weights that are stored in 16 bits."""
 
     takes_epilogue = True
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         a, b = inputs
-        assert a.dtype == b.dtype and a.rank >= 2 and a.shape[-1] == b.shape[-2]
+        assert _agree(a, b) and a.rank >= 2 and a.shape[-1] == b.shape[-2]
         assert b.shape[:-2] in ((), a.shape[:-2]), "the leading sizes differ"
         return [(a.dtype, (*a.shape[:-1], b.shape[-1]))]
 
@@ -74,7 +80,7 @@ class Conv(Primitive):
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         x, w = inputs
-        assert x.dtype == w.dtype and x.shape[1] == w.shape[1] * self.groups
+        assert _agree(x, w) and x.shape[1] == w.shape[1] * self.groups
         assert w.shape[2:] == tuple(window.size for window in self.windows)
         return [(x.dtype, (x.shape[0], w.shape[0], *self.places(x.shape)))]
 

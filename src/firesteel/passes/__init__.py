@@ -27,9 +27,9 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {"attention": _local(attention.fuse)},
     {"split-reductions": _local(reductions.split)},
 )
-# A back end's lowering looks for this among the passes to skip.
-WINOGRAD = "winograd"
-NAMES = (*(name for rules in _ROUNDS for name in rules), WINOGRAD)
+# A back end's lowering looks for these among the passes to skip.
+WINOGRAD, FIT_SIZES = "winograd", "fit-sizes"
+NAMES = (*(name for rules in _ROUNDS for name in rules), WINOGRAD, FIT_SIZES)
 OPT_IN = ("unsafe-math",)
 
 

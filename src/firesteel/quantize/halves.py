@@ -17,18 +17,27 @@ from firesteel import ops
 from firesteel.dtypes import FLOAT32, DType
 from firesteel.graph import Graph, Node, Primitive, Value, emit, rewrite, terms
 from firesteel.graph.primitives import Concat, Map, Pad, View
-from firesteel.graph.products import Attention
+from firesteel.graph.products import Attention, Conv
 from firesteel.graph.rewriting import original
 from firesteel.graph.terms import Term
 from firesteel.passes.matching import applied, assume_below, uniform, unviewed
-from firesteel.quantize.products import is_product
+from firesteel.quantize.products import has_weights, is_product
 
 _MODEST = 1024
 
 
-def narrow(graph: Graph, half: DType, chosen: Set[Node], wholly: Set[Node] = frozenset()) -> Graph:
-    """Narrow the chosen nodes. Of those that go `wholly`, every result rounds."""
-    return rewrite(graph, [_Narrower(graph, half, chosen, wholly)])
+def narrow(
+    graph: Graph, half: DType, chosen: Set[Node], wholly: Set[Node], stored: Set[Node]
+) -> Graph:
+    """Narrow the chosen nodes. Of those that go `wholly`, every result rounds. Of the `stored`
+    ones, only the weights do."""
+    return rewrite(graph, [_Narrower(graph, half, chosen, wholly, stored)])
+
+
+def has_filters(node: Node) -> bool:
+    """Whether it has weights worth halving. Depthwise ones are few, and their error is large."""
+    is_depthwise = isinstance(node.primitive, Conv) and node.inputs[1].shape[1] == 1
+    return has_weights(node) and not is_depthwise
 
 
 def _factors(node: Node) -> tuple[Value, ...]:
@@ -80,13 +89,18 @@ def _rearranges(node: Node) -> bool:
 
 
 class _Narrower:
-    def __init__(self, graph: Graph, half: DType, chosen: Set[Node], wholly: Set[Node]) -> None:
-        self.half, self.chosen, self.wholly = half, chosen, wholly
+    def __init__(
+        self, graph: Graph, half: DType, chosen: Set[Node], wholly: Set[Node], stored: Set[Node]
+    ) -> None:
+        self.half, self.chosen, self.wholly, self.stored = half, chosen, wholly, stored
         self.rounded = _rounded(graph, chosen)
         self.largest = float(ml_dtypes.finfo(half).max)
 
     def __call__(self, primitive: Primitive, *inputs: Value) -> Value | None:
         node = original()
+        if node in self.stored:
+            weights = assume_below(inputs[1], self.largest)
+            return None if weights is None else emit(primitive, inputs[0], self._narrow(weights))
         if node in self.chosen and (count := len(_factors(node))):
             return self._product(primitive, inputs[:count], inputs[count:])
         if node in self.wholly and isinstance(primitive, Map) and primitive.dtype == FLOAT32:

@@ -12,7 +12,7 @@ from firesteel.errors import OptionError
 from firesteel.graph import Graph, Node, Primitive, Source, Value, rewrite
 from firesteel.graph.products import Conv
 from firesteel.graph.rewriting import original
-from firesteel.quantize import cache, halves, int8, int16, layers, products
+from firesteel.quantize import cache, halves, int8, int16, layers, products, sizes
 from firesteel.quantize.calibration import Calibrator, calibrate
 from firesteel.quantize.layers import ALL_FP16, INTEGERS, MODEL
 from firesteel.quantize.samples import Host
@@ -31,6 +31,8 @@ class Target:
     short_sum_words: int = 0
     # Rewrites that it makes while the floats still have the model's types.
     regroup: Callable[[Graph], Graph] = lambda graph: graph
+    # The 16-bit precisions whose arithmetic it lacks. In those, it only stores weights.
+    only_stores: frozenset[str] = frozenset()
 
     def gains(self, primitive: Primitive, x: Value, w: Value, precision: str = "int8") -> bool:
         if not isinstance(primitive, Conv):
@@ -52,6 +54,8 @@ class Scheme:
         """The precision that a node gets. Integers give way where they cannot work, and where they
         would be slower, unless the layer itself was asked for."""
         precision = self.exceptions.get(node.source, self.precision)
+        if precision in target.only_stores:
+            return precision if halves.has_filters(node) else MODEL
         if precision not in INTEGERS:
             return precision
         if not products.has_weights(node):
@@ -77,8 +81,9 @@ class Scheme:
             if self.asked.intersection(precisions):
                 given = {node: self.of(node, target) for node in graph.walk()}
                 chosen = {node for node, own in given.items() if own in precisions}
+                stored = {node for node in chosen if given[node] in target.only_stores}
                 wholly = {node for node in chosen if given[node] == ALL_FP16}
-                graph = halves.narrow(graph, dtypes.of(half), chosen, wholly)
+                graph = halves.narrow(graph, dtypes.of(half), chosen - stored, wholly, stored)
         return graph
 
     def _integers(self, graph: Graph, target: Target) -> Graph:
@@ -103,7 +108,8 @@ def prepare(
     if precision == MODEL and not asked:
         return graph, Scheme()
     graph = products.named(graph)
-    scheme = Scheme(precision, layers.chosen(graph, imported, asked))
+    exact = {node.source: MODEL for node in sizes.deciding(graph)}
+    scheme = Scheme(precision, exact | layers.chosen(graph, imported, asked))
     if "int8" in scheme.asked:
         model = cache.fingerprint(imported)
         scheme = replace(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from firesteel import dtypes, lang
@@ -64,7 +64,7 @@ _MODULE_INSTRUCTIONS = 1500
 @dataclass(frozen=True)
 class CpuBackend:
     target: Target
-    uses_winograd: bool = True
+    choices: lowering.Choices = field(default_factory=lowering.Choices)
 
     streams = 1  # Each launch has all the threads.
 
@@ -78,13 +78,18 @@ class CpuBackend:
         for any weights."""
         return max(dot.short_words for dot, _ in self.target.dots)
 
+    @property
+    def only_stores(self) -> frozenset[str]:
+        has_bf16 = dots.VDPBF16PS in dict(self.target.dots)
+        return frozenset(["fp16"] if has_bf16 else ["fp16", "bf16"])
+
     def keeps_float(self, conv: Conv, x: Shape, w: Shape, precision: str = "int8") -> bool:
         """Whether a convolution of these shapes is as fast in float32 as in int8, or in int16."""
         if conv.groups > 1 and w[1] == 1:
             return True
         weights = dtypes.of(precision)
-        return self.uses_winograd and not lowering.gains_from_integers(
-            conv, x, w, self.target, weights
+        return self.choices.uses_winograd and not lowering.gains_from_integers(
+            conv, self.choices.typical(x), w, self.target, weights
         )
 
     def describe(self, precision: str) -> str:
@@ -92,12 +97,12 @@ class CpuBackend:
         if precision in ("int8", "int16"):
             dot = self.target.fastest(dtypes.of(precision))
             return f"{precision} products have exact int32 sums, by {dot.name} at best"
-        if precision == "bf16" and dots.VDPBF16PS in dict(self.target.dots):
+        if precision == "bf16" and precision not in self.only_stores:
             return f"bf16 products have float32 sums, by {dots.VDPBF16PS.name}"
         if precision in ("fp16", "bf16"):
             return (
-                f"{precision} saves memory, not arithmetic: weights are stored in 16 bits, but for "
-                "Winograd and depthwise filters, and multiplied in float32"
+                f"{precision} saves memory, not arithmetic: weights are stored in 16 bits, "
+                "and multiplied in float32"
             )
         return "products keep the model's own types"
 
@@ -105,7 +110,7 @@ class CpuBackend:
         return graph
 
     def lower(self, graph: Graph) -> Graph:
-        return rewrite(graph, lowering.rules(self.target, self.uses_winograd))
+        return rewrite(graph, lowering.rules(self.target, self.choices))
 
     def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
         target = self.target

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.backends import convolutions
@@ -16,6 +16,7 @@ from firesteel.backends.cpu import (
     attention,
     block_product,
     depthwise,
+    dots,
     operands,
     paged_attention,
     polyphase,
@@ -23,13 +24,15 @@ from firesteel.backends.cpu import (
     winograd,
 )
 from firesteel.backends.cpu.targets import Target
-from firesteel.dtypes import INT8, INT16, INT32, DType
+from firesteel.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 from firesteel.graph import Primitive, Rule, Value, terms
+from firesteel.graph.primitives import Map
 from firesteel.graph.products import Attention, Conv, MatMul
+from firesteel.graph.rewriting import original
 from firesteel.graph.terms import Term
 from firesteel.ops.paging import PagedAttention
 from firesteel.ops.projections import BlockMatMul
-from firesteel.passes.matching import assume_below
+from firesteel.passes.matching import applied, assume_below
 from firesteel.symbolic import Shape
 
 # With this few channels a tap is too short a loop, so the input is padded and its taps merge.
@@ -41,30 +44,51 @@ _CELL_SIDES = (1, 2, 4)
 _COPY_CYCLES = 4
 # Cells make the weights many times larger, so they must be clearly faster.
 _CELL_GAIN = 0.85
+_SIDE_BY_CHANNELS, _LEAST_SIDE = 4096, 8
 
 
-def rules(target: Target, uses_winograd: bool) -> list[Rule]:
-    return [functools.partial(_lower, target, uses_winograd)]
+@dataclass(frozen=True)
+class Choices:
+    """Which algorithms a convolution may take, and on what evidence."""
+
+    uses_winograd: bool = True
+    fits_sizes: bool = True
+
+    def typical(self, x: Shape) -> Shape:
+        """The input to choose for. Without its sizes, every engine of a model stores the same
+        weights. Networks then are taken to halve a picture's sides as they double its channels."""
+        if self.fits_sizes:
+            return x
+        side = max(_SIDE_BY_CHANNELS // max(symbolic.hint(x[1]), 1), _LEAST_SIDE)
+        return 1, x[1], *[side] * (len(x) - 2)
 
 
-def _lower(
-    target: Target, uses_winograd: bool, primitive: Primitive, *inputs: Value
-) -> Value | None:
+def rules(target: Target, choices: Choices) -> list[Rule]:
+    return [functools.partial(_lower, target, choices)]
+
+
+def _lower(target: Target, choices: Choices, primitive: Primitive, *inputs: Value) -> Value | None:
     if isinstance(primitive, BlockMatMul):
         return block_product.lower(primitive, inputs, target)
     if isinstance(primitive, PagedAttention):
         return paged_attention.lower(primitive, inputs)
+    if primitive == Map("cast", FLOAT32) and _is_half_product(original().inputs[0]):
+        return next(iter(applied(inputs[0], "cast")), None)  # Its float32 sums need not round.
     if not isinstance(primitive, MatMul | Conv | Attention):
         return None
     if isinstance(primitive, MatMul):
         result = _matmul(inputs[0], inputs[1], target)
     elif isinstance(primitive, Conv):
-        result = _conv(primitive, inputs[0], inputs[1], target, uses_winograd)
+        result = _conv(primitive, inputs[0], inputs[1], target, choices)
     else:
         wide = [x if primitive.inlines(n) else ops.widen(x) for n, x in enumerate(inputs)]
         score = _on_float32(primitive.score)
         result = attention.lower(replace(primitive, score=score), wide, target)
     return ops.cast(result, inputs[0].dtype)
+
+
+def _is_half_product(x: Value) -> bool:
+    return dtypes.is_half(x.dtype) and isinstance(x.primitive, MatMul | Conv | Attention)
 
 
 def _on_float32(score: Term) -> Term:
@@ -88,12 +112,13 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     return form.centred(sums, (-2,), (*b.shape[:-2], 1, b.shape[-1]))
 
 
-def _conv(conv: Conv, x: Value, w: Value, target: Target, uses_winograd: bool) -> Value:
+def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> Value:
     is_stored = w.data is not None and w.node is None and w.size != 0
     is_float32 = dtypes.accumulator(w.dtype) == dtypes.FLOAT32
-    uses_winograd = uses_winograd and is_stored and _suits_winograd(conv, w.shape)
+    typical = choices.typical(x.shape)
+    uses_winograd = choices.uses_winograd and is_stored and _suits_winograd(conv, w.shape)
     if uses_winograd and is_float32:
-        if (result := _with_fewer_products(conv, ops.widen(x), ops.widen(w), target)) is not None:
+        if (result := _with_fewer_products(conv, ops.widen(x), w, typical, target)) is not None:
             return result
     over_filters = tuple(range(1, w.rank)), (w.shape[0], *[1] * len(conv.windows))
     if conv.groups > 1:
@@ -109,7 +134,7 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, uses_winograd: bool) -
     after = [window.after for window in conv.windows]
     form = operands.choose(x, w, 1, target, any(amount != 0 for amount in (*before, *after)))
     if uses_winograd and (whole := operands.for_winograd(x, w, target)) is not None:
-        _, transforms = winograd.choose(conv, x.shape, int(w.shape[0]), target, form.dot, whole.dot)
+        _, transforms = winograd.choose(conv, typical, int(w.shape[0]), target, form.dot, whole.dot)
         if (
             transforms
             and w.data is not None
@@ -145,30 +170,51 @@ def gains_from_integers(conv: Conv, x: Shape, w: Shape, target: Target, weights:
     return transforms is None or winograd.choose(conv, x, int(w[0]), target, dot, whole)[0] < floats
 
 
-def _with_fewer_products(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
+def _with_fewer_products(
+    conv: Conv, x: Value, w: Value, typical: Shape, target: Target
+) -> Value | None:
     """Winograd's algorithm, on the convolution itself or on its cells, if that is cheaper."""
-    filters, lanes = int(w.shape[0]), target.lanes(dtypes.FLOAT32)
-    shape = (x.shape[0], filters, *conv.places(x.shape))
-    cycles, transforms = winograd.choose(conv, x.shape, filters, target)
+    # Transforms magnify the rounding of filters, so bfloat16 ones are stored as float16.
+    dot = dots.widening(FLOAT16) if dtypes.is_half(w.dtype) else dots.FMA
+    transforms, cells = _fewest_products(conv, typical, int(w.shape[0]), target, dot)
+    if (
+        transforms is None
+        or (filters := assume_below(ops.widen(w), winograd.LARGEST_WEIGHT)) is None
+    ):
+        return None
+    scale = None if dot == dots.FMA else _largest_powers(filters)
+    filters = (filters if scale is None else filters / scale) + 0.0  # This leaves no -0.0.
+    if cells is None:
+        y = winograd.lower(conv, x, filters, transforms, target, dot)
+    else:
+        spread = cells.gather_input(x), cells.spread_filters(filters)
+        y = winograd.lower(cells.conv, *spread, transforms, target, dot)
+        y = cells.scatter_output(y, (x.shape[0], w.shape[0], *conv.places(x.shape)))
+    return y if scale is None else y * ops.reshape(scale, (-1, *scale.shape[2:]))
+
+
+def _largest_powers(filters: Value) -> Value:
+    """For each filter, the power of two that brings it well within the range of float16."""
+    largest = ops.reduce_max(abs(filters), range(1, filters.rank), keepdims=True)
+    return ops.bitcast(ops.bitcast(ops.maximum(largest, 2.0**-100), INT32) & 0xFF << 23, FLOAT32)
+
+
+def _fewest_products(
+    conv: Conv, x: Shape, filters: int, target: Target, dot: dots.Dot
+) -> tuple[winograd.Transforms | None, polyphase.Cells | None]:
+    lanes, y = target.lanes(FLOAT32), (x[0], filters, *conv.places(x))
+    cycles, transforms = winograd.choose(conv, x, filters, target, dot, dot)
     best, enough = None, _CELL_GAIN * cycles
     has_cells = conv.groups == 1 and all(window.dilation == 1 for window in conv.windows)
     for side in _CELL_SIDES if has_cells else ():
         cells = polyphase.Cells(conv, side)
         estimate, theirs = winograd.choose(
-            cells.conv, cells.input_shape(x.shape), filters * math.prod(cells.outputs), target
+            cells.conv, cells.input_shape(x), filters * math.prod(cells.outputs), target, dot, dot
         )
-        for moved in (x.shape, shape) if side > 1 else (x.shape,):
+        for moved in (x, y) if side > 1 else (x,):
             estimate += (
                 _COPY_CYCLES * symbolic.hint(symbolic.product(moved)) / math.gcd(moved[1], lanes)
             )
         if theirs is not None and estimate < min(cycles, enough):
             cycles, transforms, best = estimate, theirs, cells
-    if transforms is None or (bounded := assume_below(w, winograd.LARGEST_WEIGHT)) is None:
-        return None
-    bounded = bounded + 0.0  # This leaves no weight of -0.0.
-    if best is None:
-        return winograd.lower(conv, x, bounded, transforms, target)
-    y = winograd.lower(
-        best.conv, best.gather_input(x), best.spread_filters(bounded), transforms, target
-    )
-    return best.scatter_output(y, shape)
+    return transforms, best

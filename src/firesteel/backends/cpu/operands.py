@@ -54,7 +54,7 @@ class Operands:
 
 def choose(left: Value, right: Value, depth: int, target: Target, is_padded: bool) -> Operands:
     """For the microkernel. The sums run along axis `depth` of `right`."""
-    if dtypes.is_half(left.dtype):
+    if dtypes.is_half(right.dtype):
         native = next((dot for dot, _ in target.dots if dot.left == left.dtype), None)
         if native is not None:
             return Operands(native, left, right)

@@ -139,7 +139,8 @@ def lower(
         transformed = lower_matmul(left, by_tap, target, FMA)
     transformed = ops.cast(ops.cast(transformed, dot.sums), dot.right)
     shape = (conv.groups, -1, primitive.points, channels, tile.width)
-    return emit(primitive, x, ops.reshape(transformed, shape), *([packed] if dot == FMA else []))
+    plain = [ops.cast(packed, dot.right)] if dot.sums == FLOAT32 else []
+    return emit(primitive, x, ops.reshape(transformed, shape), *plain)
 
 
 def patch_counts(conv: Conv, shape: Sequence[Dim], transforms: Sequence[Transform]) -> list[Dim]:

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firesteel import lang, symbolic
-from firesteel.backends.cpu import microkernel, toom_cook
+from firesteel.backends.cpu import arithmetic, microkernel, toom_cook
 from firesteel.backends.cpu.elements import Scope
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.product import RESIDENT_BYTES
@@ -296,9 +296,11 @@ class _Generator:
                         self.pixels[scope.at({output: n, tap: t}).size(pixel)], FLOAT32
                     )
                     for c in range(self.channels):
-                        weights = filters.load(
+                        bits = filters.load(
                             (t * self.channels + c) * tile.width + column, tile.lanes
                         )
+                        narrow = arithmetic.from_memory(bits, tile.dot.right, scope.target)
+                        weights = lang.cast(narrow, FLOAT32)
                         is_absent = lang.bitcast(weights, INT32) == -(2**31)
                         total = lang.fma(lang.select(is_absent, 0.0, row[c]), weights, total)
                 self.outputs.store(n * tile.width + column, total)
