@@ -43,3 +43,18 @@ def test_it_owns_its_engines_and_stops_cleanly(samples, tmp_path, stop):
         assert infer(address, "my.model", [1, 2, 3, 4, 5, 6]) == [-1, -2, -3, -4, -5, -6]
         process.send_signal(stop)
         assert process.wait() == 0
+
+
+OPERATORS = """import firesteel as fs
+cube = fs.Operator("Cube", domain="local", rule=lambda x: x, numpy=lambda x: x**3)
+"""
+
+
+@pytest.mark.heavy
+def test_it_takes_custom_operators(firesteel, saved):
+    model = saved("g (float[n, 3] x) => (float[n, 3] y) { y = local.Cube(x) }")
+    Path("ops.py").write_text(OPERATORS)
+    firesteel("build", model, "-o", "cube.engine", "--operators", "ops.py")
+    assert "local.Cube" in firesteel.error("serve", "cube.engine", "--port", "0")
+    with served("cube.engine", "--operators", "ops.py") as (_, address):
+        assert infer(address, "cube", [0, 1, 2, 3, 4, 5]) == [0, 1, 8, 27, 64, 125]

@@ -168,7 +168,7 @@ def test_mistakes_are_named(tmp_path):
         s.run(["z"], {"x": X})
     with pytest.raises(fs.ShapeError, match="'x'"):
         s.run(None, {"x": X[0]})
-    with pytest.raises(fs.FileError, match="absent.onnx"):
+    with pytest.raises(fs.FileError, match="absent"):
         ort.InferenceSession(tmp_path / "absent.onnx")
     for data in (b"", b"\x08not a model", b"version https://git-lfs"):
         with pytest.raises(fs.ModelError):
@@ -196,7 +196,7 @@ def test_the_key_is_the_content_the_options_the_target_and_the_release(
     monkeypatch.setattr("firesteel.integrations.onnxruntime.model._release", lambda: ["next"])
     assert answer()[1] == 5
     weights.unlink()
-    with pytest.raises(fs.FileError, match="w.bin"):
+    with pytest.raises(fs.FileError, match=r"w\.bin"):
         answer()
 
 

@@ -247,6 +247,32 @@ def test_a_run_that_needs_too_much_memory_and_an_operator_that_fails(start):
     assert status == 500 and "ZeroDivisionError" in reply["error"]
 
 
+def test_an_answer_has_a_limit_however_the_request_is_split(start):
+    running = start(mlp(), max_batch=2, max_answer=rows(5).nbytes)
+    assert [running.ask(INFER, body(x=rows(n)))[0] for n in (5, 6)] == [200, 413]
+
+
+def test_pictures_of_different_sizes_share_a_batch(start):
+    model = parse("g (float[n, 3, 4, 4] x) => (y) { y = ReduceMax(x, axes) }", axes=[2, 3])
+    engine = fs.build(model, images={"x": fs.ImageInput()})
+    pictures = [np.full((1, side, 9, 3), side, np.uint8) for side in (5, 20)]
+    running = start(engine, max_batch=2, batch_delay=PATIENCE)
+    sent = [running.send(INFER, body(x=x)) for x in pictures]
+    for x, (_, reply) in zip(pictures, map(answer, sent), strict=True):
+        assert_close(np.float32(reply["outputs"][0]["data"]), engine.run(x)["y"].ravel())
+
+
+def test_a_client_that_does_not_read_is_dropped(start):
+    running, x = start(mlp(), client_timeout=0.3), rows(30_000).tobytes()
+    head = f"POST {INFER} HTTP/1.1\r\nInference-Header-Content-Length: 0\r\n"
+    with running.connect(f"{head}Content-Length: {len(x)}\r\n\r\n".encode() + x) as stalled:
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        deadline = time.monotonic() + PATIENCE
+        while running.server._server.server_state.connections:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
 def test_a_full_queue_gets_429_and_a_client_that_leaves_frees_its_place(start):
     gate, one = Gate(), body(x=np.float32([1]))
     running = start({"m": gate.engine, "other": mlp()}, max_queue=2)

@@ -49,6 +49,9 @@ def command(
     max_body: Annotated[
         int, _count("The largest request. A larger one gets 413.", "MIB")
     ] = Settings.max_body // _MIB,
+    max_answer: Annotated[
+        int, _count("The largest outputs of one request.", "MIB")
+    ] = Settings.max_answer // _MIB,
     max_memory: Annotated[
         int | None, _count("For one model's runs. By default, half of the machine's.", "MIB")
     ] = None,
@@ -70,6 +73,7 @@ def command(
         batch_delay=batch_delay,
         instances=instances,
         max_body=max_body * _MIB,
+        max_answer=max_answer * _MIB,
         max_queue=max_queue,
         timeout=timeout,
         client_timeout=client_timeout,

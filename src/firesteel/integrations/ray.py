@@ -12,7 +12,6 @@ import firesteel as fs
 from firesteel.extras import require
 from firesteel.format import container
 from firesteel.format.manifest import TensorSpec
-from firesteel.runtime.host import Operators
 from firesteel.runtime.inputs import reading
 
 Batch = Mapping[str, np.ndarray]
@@ -25,7 +24,7 @@ def map_engine(
     inputs: Mapping[str, str] | None = None,
     outputs: Mapping[str, str] | None = None,
     keep: Sequence[str] | None = None,
-    operators: Operators | None = None,
+    operators: Any = None,
     batch_size: int = 64,
     **options: Any,
 ) -> Any:
@@ -36,6 +35,7 @@ def map_engine(
     ray = require("ray", "ray", "a Ray Data stage")
     # Nothing is linked here, as the workers may have a GPU or a processor that this machine lacks.
     image = engine.image if isinstance(engine, fs.Engine) else container.read(engine)
+    operators = operators or getattr(engine, "operators", None)
     _columns(inputs, image.manifest.arguments, "inputs")
     _columns(outputs, image.manifest.outputs, "outputs")
     settings = {"inputs": inputs, "outputs": outputs, "keep": keep, "operators": operators}
@@ -64,7 +64,7 @@ class EngineStage:
         inputs: Mapping[str, str] | None = None,
         outputs: Mapping[str, str] | None = None,
         keep: Sequence[str] | None = None,
-        operators: Operators | None = None,
+        operators: Any = None,
         max_batch: int | None = None,
     ) -> None:
         ray = require("ray", "ray", "a Ray Data stage")

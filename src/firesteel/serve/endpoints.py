@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
+import math
 import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -59,6 +61,11 @@ class _Model:
         except fs.OptionError:  # Its inputs have no common axis of rows.
             self.batcher = batcher(independent=False)
         metrics.watch(name, lambda: self.pending)
+
+    def answer_bytes(self, inputs: list[np.ndarray]) -> int:
+        """As far as shapes decide them. It raises if the shapes break a rule of the model."""
+        pairs = zip(self.engine.infer_shapes(inputs).values(), self.engine.outputs, strict=True)
+        return sum(math.prod(shape) * spec.dtype.itemsize for shape, spec in pairs if shape)
 
 
 class _Endpoints:
@@ -142,6 +149,10 @@ class _Endpoints:
     async def _answer(self, model: _Model, request: Request, body: bytearray) -> Response:
         specs, split = (model.engine.inputs, model.engine.outputs), _json_length(request)
         asked = await _convert(len(body), lambda: protocol.parse(body, split, *specs))
+        # A large request is split, so the limit on each run's memory never sees all of its answer.
+        if (size := model.answer_bytes(asked.inputs)) > self.settings.max_answer:
+            excess = f"{size} bytes, over the limit of {self.settings.max_answer}"
+            raise HTTPException(413, f"the answer would have {excess}. Send fewer rows at a time")
         results = await self._await_run(model.batcher.submit(asked.inputs), request)
         size = sum(getattr(results[name], "nbytes", 0) for name in asked.outputs)
         reply, split = await _convert(size, lambda: protocol.response(model.name, asked, results))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import prometheus_client as prometheus
 
@@ -16,7 +17,7 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        common = {"namespace": "firesteel", "registry": registry}
+        common: dict[str, Any] = {"namespace": "firesteel", "registry": registry}
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
             rounded = [round(bucket, 6) for bucket in buckets]

@@ -19,6 +19,7 @@ class Settings:
     batch_delay: float = 0.001  # How long a free engine waits for a batch to fill.
     instances: int = 1  # Runs of one model at once.
     max_body: int = 64 << 20  # Bytes, after decompression.
+    max_answer: int = 1 << 30  # Bytes in one request's outputs.
     max_queue: int = 1024  # Unanswered requests for one model.
     timeout: float = 300  # For a request's wait and its run.
     client_timeout: float = 60  # For a client to send headers, to send a body, or to read on.
@@ -26,7 +27,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         positive("instances", self.instances, 1024)
-        for name in ("max_body", "max_queue", *(() if self.max_batch is None else ["max_batch"])):
+        if self.max_batch is not None:
+            positive("max_batch", self.max_batch)
+        for name in ("max_body", "max_answer", "max_queue"):
             positive(name, getattr(self, name))
         for name in ("batch_delay", "timeout", "client_timeout", "stop_timeout"):
             least = 0.001 if name in ("timeout", "client_timeout") else 0

@@ -98,7 +98,7 @@ class RunOptions:
 
     def govern(self, run: fs.Future[Any]) -> None:
         self._runs.add(run)
-        run.add_done_callback(self._runs.discard)  # type: ignore[arg-type]
+        run.add_done_callback(self._runs.discard)
         if self._is_terminated:
             run.cancel()
 
