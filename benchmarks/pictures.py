@@ -13,9 +13,11 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +35,7 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 THREADS, BATCH, ROUNDS = 2, 4, 3
 SCENES, SCENE_FRAMES = 12, 8
 OURS = "Firesteel"
+IMAGE = fs.ImageInput(fit="crop", shorter=SHORTER, mean=MEAN, std=STD)
 
 Contender = Callable[[Sequence[Path]], list[int]]
 
@@ -171,22 +174,49 @@ def race(title: str, contenders: dict[str, Contender], rounds: Sequence[Sequence
         print(f"| {name} | {statistics.median(own):.1f} | {gain:.2f} | {same:.1%} |", flush=True)
 
 
+def preprocessing(path: Path) -> None:
+    """One decoded picture to the model's input, on one thread."""
+    rgb = pipeline.decode(path).array()
+    whole, i420 = Image.fromarray(rgb), cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)
+    network = fs.Network()
+    network.output("y", network.input("x", "float32", (1, 3, SIDE, SIDE)))
+    pillow, opencv = (
+        fs.load(fs.build(network, images=replace(IMAGE, like=like)), threads=1).run
+        for like in ("pillow", "opencv")
+    )
+    cases = {
+        "RGB, like Pillow": (lambda: pillow(rgb), lambda: by_pillow(whole)),
+        "BGR, like OpenCV": (lambda: opencv(fs.Picture(rgb, "bgr")), lambda: by_opencv(rgb)),
+        "I420, like OpenCV": (
+            lambda: opencv(fs.Picture(i420, "i420")),
+            lambda: by_opencv(cv2.cvtColor(i420, cv2.COLOR_YUV2BGR_I420)),
+        ),
+    }
+    print(f"\n| Preprocessing | {OURS}, ms | That library, ms | Gain |\n|---|--:|--:|--:|")
+    for name, pair in cases.items():
+        ours, theirs = (statistics.median(timeit.repeat(f, number=1, repeat=21)) for f in pair)
+        print(f"| {name} | {1e3 * ours:.2f} | {1e3 * theirs:.2f} | {theirs / ours:.1f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--photos", type=Path, required=True, metavar="FOLDER", help="real photos")
-    parser.add_argument("--count", type=int, default=500, help="the most photos to time")
+    parser.add_argument("--count", type=int, default=480, help="the most photos to time")
+    parser.add_argument("--precision", default="model", help="Firesteel's: model or int16, say")
     arguments = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
     model = models.fetch("resnet18")
     files, clip = prepare(arguments.photos, model.parent)
     files = files[: arguments.count]
-    image = fs.ImageInput(fit="crop", shorter=SHORTER, mean=MEAN, std=STD)
-    engine = fs.build(model, images=image, shapes={"pixel_values": (BATCH, 3, SIDE, SIDE)})
+    engine = fs.build(
+        model,
+        images=IMAGE,
+        precision=arguments.precision,
+        shapes={"pixel_values": (BATCH, 3, SIDE, SIDE)},
+    )
     for_files, for_video = peers(model)
     size = statistics.mean(path.stat().st_size for path in files)
-    print(
-        f"{len(files)} files of {size / 1e3:.0f} kB, and {clip.stat().st_size / 1e6:.1f} MB of H.264"
-    )
+    print(f"{len(files)} files of {size / 1e3:.0f} kB, and a clip of {clip.stat().st_size:,} bytes")
 
     def from_files(paths: Sequence[Path]) -> list[int]:
         return classify(pipeline.files(paths).decode(workers=THREADS, shrink_for=engine), engine)
@@ -197,6 +227,7 @@ def main() -> None:
     race("JPEG files", for_files, [part for n in range(ROUNDS) if (part := files[n::ROUNDS])])
     ours = {OURS: lambda paths: classify(pipeline.video(paths, threads=1), engine)}
     race("Frames", ours | for_video, [[clip]] * ROUNDS)
+    preprocessing(files[0])
 
 
 if __name__ == "__main__":

@@ -33,6 +33,10 @@ def test_a_model_of_bytes_with_free_sides_gets_each_picture_as_it_is():
     engine = pictures.engine(("h", "w", 3), "uint8", scale=None)
     for x in (noise(5, 70, 3), noise(40, 3, 3)):
         np.testing.assert_array_equal(engine.run(x)["y"], x)
+    frame = pictures.picture("i420", 41, 30)
+    np.testing.assert_array_equal(
+        engine.run(frame.crop((3, 1, 30, 41)))["y"], engine.run(frame)["y"][1:, 3:]
+    )
     assert engine.infer_shapes([(1, 6, 9, 3)]) == {"y": (6, 9, 3)}
 
 
@@ -209,5 +213,5 @@ def test_yuv_agrees_with_opencv(format):
 
     x = noise(90, 80).clip(16)  # OpenCV takes anything darker for black.
     rgb = cv2.cvtColor(x, getattr(cv2, f"COLOR_YUV2RGB_{format.upper()}"))
-    y = pictures.engine(like="opencv").run(fs.Picture(x, format))["y"]
-    np.testing.assert_allclose(y[0].transpose(1, 2, 0), cv2.resize(rgb, SIZE[::-1]), atol=1)
+    y = pictures.engine(("h", "w", 3), "uint8", scale=None).run(fs.Picture(x, format))["y"]
+    np.testing.assert_allclose(y.astype(int), rgb, atol=1)

@@ -8,7 +8,7 @@ import typer
 
 import firesteel as fs
 from firesteel import tensor_files
-from firesteel.cli import options, terminal, values
+from firesteel.cli import operators, options, terminal, values
 from firesteel.cli.destinations import check_destination, file_path
 
 _SHOWN_ELEMENTS = 8
@@ -34,13 +34,14 @@ def command(
     ] = None,
     device: options.Device = None,
     threads: options.Threads = None,
+    operator_files: options.Operators = None,
 ) -> None:
     """Run an engine once."""
     assignments = list(map(values.assignment, [*(files or ()), *(inputs or ())]))
     if output:
         check_destination(output, [path, *values.paths(assignments)])
         tensor_files.check_ending(output)
-    engine = fs.load(path, device=device, threads=threads)
+    engine = fs.load(path, device=device, threads=threads, operators=operators.load(operator_files))
     outputs = engine.run(values.given_inputs(assignments, engine.inputs))
     if output:
         tensor_files.write(output, outputs)

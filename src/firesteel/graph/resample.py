@@ -32,6 +32,7 @@ class Resample(Primitive):
     channels: str  # "rgb", "bgr" or "gray"
     rounds_between: bool  # The first pass gives bytes too.
     largest: tuple[Dim, Dim]  # No picture is taller or wider.
+    resizes: bool  # If not, each place has one tap, which is that place.
 
     folds = False
     takes_epilogue = True

@@ -32,7 +32,7 @@ def prepared(
         for n in range(2)
     )
     passes = *filters.taps(down, across, image), *filters.taps(across, down, image)
-    resample = Resample(channels, image.like == "pillow", largest)
+    resample = Resample(channels, image.like == "pillow", largest, image.size is not None)
     x = emit(resample, memory, table, _matrices(table), *passes)
 
     def per_channel(numbers: object) -> Value:

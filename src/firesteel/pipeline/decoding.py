@@ -9,7 +9,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from types import ModuleType
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -46,15 +46,13 @@ def library(name: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def opened(path: Any) -> Iterator[IO[bytes]]:
+def opened(path: Any) -> Iterator[io.BufferedReader]:
     """A regular file. Its errors leave the name to the caller."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not a {type(path).__name__}")
     try:
         # Opening a pipe would wait for its writer.
-        with open(
-            path, "rb", 0, opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)
-        ) as file:
+        with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise FileError("it is not a regular file")
             yield file
@@ -67,7 +65,7 @@ def read(path: Any, pool: Pool) -> np.ndarray:
         if (size := os.fstat(file.fileno()).st_size) > MAX_FILE_BYTES:
             raise LimitError(f"it has {size:,} bytes, but the limit is {MAX_FILE_BYTES:,}")
         data = pool.take([size])
-        return data[: io.BufferedReader(file).readinto(data)]  # type: ignore[type-var]
+        return data[: file.readinto(data.data)]
 
 
 def check_size(height: int, width: int, max_pixels: int) -> None:
@@ -164,7 +162,7 @@ class Decoder:
 
     def _upright(self, rgb: np.ndarray, turn: tuple[bool, int, int] | None) -> np.ndarray:
         swaps, down, across = turn or (False, 1, 1)
-        pixels = rgb.view("V3")[..., 0]  # NumPy moves these four times as fast as single bytes.
+        pixels = rgb.view("V3")[..., 0]  # NumPy then moves whole pixels, and not single bytes.
         pixels = (pixels.T if swaps else pixels)[::down, ::across]
         upright = self.pool.take([*pixels.shape, 3])
         upright.view("V3")[..., 0] = pixels

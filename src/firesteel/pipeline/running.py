@@ -37,7 +37,7 @@ class Run:
 
         ports: dict[Stage, Port] = {}
         names = Counter[str]()
-        for stage in _in_order(Stage("your loop", tuple(ends), ())):
+        for stage in _in_order(Stage("your loop", tuple(ends), ()), {}):
             names[stage.name] += 1
             name = stage.name + (f" {names[stage.name]}" if names[stage.name] > 1 else "")
             ports[stage] = port = Port(stage, name, lock, report)
@@ -100,8 +100,13 @@ class Run:
         return Report(now - self._start, loads[-1].items, loads, tuple(self._failures))
 
 
-def _in_order(last: Stage) -> list[Stage]:
-    return [*dict.fromkeys(stage for source in last.inputs for stage in _in_order(source)), last]
+def _in_order(last: Stage, found: dict[Stage, None]) -> dict[Stage, None]:
+    """Add each stage after those that it reads."""
+    if last not in found:
+        for stage in last.inputs:
+            _in_order(stage, found)
+        found[last] = None
+    return found
 
 
 def _total(end: Stage) -> int | None:

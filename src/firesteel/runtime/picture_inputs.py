@@ -15,7 +15,7 @@ from firesteel.format.pictures import COLUMNS, FORMATS, MATRICES, RANGES
 from firesteel.runtime import buffer, inputs, native
 from firesteel.runtime.buffer import Buffer
 from firesteel.runtime.device import Device
-from firesteel.runtime.pictures import Picture, bytes_of
+from firesteel.runtime.pictures import Picture, bytes_of, is_pillows
 
 _CODES = {name: n for names in (FORMATS, MATRICES, RANGES) for n, name in enumerate(names)}
 _BY_BYTES = {"r": {1: "gray", 3: "rgb", 4: "rgba"}, "b": {1: "gray", 3: "bgr", 4: "bgra"}}
@@ -33,7 +33,7 @@ def pictures_of(value: Any, image: ImageInput) -> list[Picture]:
     if isinstance(value, tuple):
         return [Picture(value, image.format, **colours)]
     array, format = bytes_of(value), image.format
-    if hasattr(value, "getbands"):  # Pillow's images have one order, whatever arrays have.
+    if is_pillows(value):  # Pillow's images have one order, whatever arrays have.
         format, is_yuv = "rgb", False
     if is_yuv:
         is_batch = array.ndim == 3

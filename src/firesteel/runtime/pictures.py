@@ -74,8 +74,12 @@ class Picture:
         return self.planes[0][self.top :, self.left :][: self.height, : self.width]
 
 
+def is_pillows(value: Any) -> bool:
+    return hasattr(value, "getbands")
+
+
 def bytes_of(value: Any) -> np.ndarray:
-    if getattr(value, "mode", "RGB") not in ("RGB", "RGBA", "RGBX", "L", "r", "r+", "w+", "c"):
+    if is_pillows(value) and value.mode not in ("RGB", "RGBA", "RGBX", "L"):
         raise InputError(f'a Pillow image has mode {value.mode}. Call its convert("RGB") first')
     array = np.asarray(buffer.as_tensor(value, "a picture"))
     if array.dtype != np.uint8:

@@ -66,48 +66,63 @@ class _Generator:
         self.pitch = _round_up(width, _VECTORS * lanes)
         self.words = lang.scratch(INT32, lanes * self.word_pitch)
         self.strip = lang.scratch(FLOAT32, source * self.channels * lanes)
-        self.narrowed = lang.scratch(FLOAT32, (_BAND * taps + lanes) * self.channels * self.pitch)
+        slots = symbolic.minimum(_BAND * taps, self.resample.largest[0]) + lanes
+        self.narrowed = lang.scratch(FLOAT32, slots * self.channels * self.pitch)
         self.tile = lang.local(FLOAT32, self.channels * lanes * max(lanes, _VECTORS))
 
     @kernel
     def tasks(self) -> None:
-        count, _, height, width = self.shape
+        count, _, height, _ = self.shape
         picture, extents = self.position[0], (count, symbolic.ceil_div(height, _BAND))
         task = symbolic.index("task", symbolic.product(extents))
         which, band = symbolic.unflatten(task, extents)
+        work = self._resize if self.resample.resizes else self._convert
         for number in parallel(symbolic.product(extents)):
             here = self.scope.at({task: number})
             here = here.at({picture: here.size(which)})
-            down, across = (_Taps(here, self.operands[n : n + 3], picture) for n in (3, 6))
-            entry = here.pointer(self.operands[1], (picture, 0))
             top = lang.number(here.size(band * _BAND))
-            bottom = lang.minimum(top + _BAND, height)
-            first, last = down.first(top), down.last(bottom - 1)
-            # A filter that skips rows has a slot for each tap, and any other one for each row.
-            skips = (bottom - top) * down.count < last + 1 - first
-            slots = lang.select(skips, (bottom - top) * down.count, last + 1 - first)
-            # A pair of pixels shares its chroma.
-            left = (entry[Column.LEFT] + across.first(0)) & -2
-            length = entry[Column.LEFT] + across.last(width - 1) + 1 - left
-            for start in range(0, slots, self.lanes):
-                for lane in range(lang.minimum(slots - start, self.lanes)):
-                    slot = start + lane
-                    row = first + slot
-                    if skips:
-                        tap = (top + slot // down.count) * down.stride + slot % down.count
-                        row = down.positions[tap]
-                    words = self.words + lane * self.word_pitch
-                    self._read(here, entry, entry[Column.TOP] + row, left, length, words)
-                self._turn(length)
-                self._narrow(across, entry[Column.LEFT] - left, start)
-            for row in range(top, bottom):
-                self._shorten(here, down, row, skips, (row - top) * down.count, first)
+            entry = here.pointer(self.operands[1], (picture, 0))
+            work(here, entry, top, lang.minimum(top + _BAND, height))
+
+    @kernel
+    def _convert(self, here: Scope, entry: Pointer, top: Number, bottom: Number) -> None:
+        width, odd = self.shape[3], entry[Column.LEFT] & 1
+        for row in range(top, bottom):
+            left = entry[Column.LEFT] - odd
+            self._read(here, entry, entry[Column.TOP] + row, left, odd + width, self.words)
+            for x in range(0, width, self.lanes):
+                colours = self._colours(self.words.load(odd + x, self.lanes))
+                self._finish(here, row, x, [[colour] for colour in colours])
+
+    @kernel
+    def _resize(self, here: Scope, entry: Pointer, top: Number, bottom: Number) -> None:
+        down, across = (_Taps(here, self.operands[n : n + 3], self.position[0]) for n in (3, 6))
+        first, last = down.first(top), down.last(bottom - 1)
+        # A filter that skips rows has a slot for each tap, and any other one for each row.
+        skips = (bottom - top) * down.count < last + 1 - first
+        slots = lang.select(skips, (bottom - top) * down.count, last + 1 - first)
+        left = (entry[Column.LEFT] + across.first(0)) & -2
+        length = entry[Column.LEFT] + across.last(self.shape[3] - 1) + 1 - left
+        for start in range(0, slots, self.lanes):
+            for lane in range(lang.minimum(slots - start, self.lanes)):
+                slot = start + lane
+                row = first + slot
+                if skips:
+                    tap = (top + slot // down.count) * down.stride + slot % down.count
+                    row = down.positions[tap]
+                words = self.words + lane * self.word_pitch
+                self._read(here, entry, entry[Column.TOP] + row, left, length, words)
+            self._turn(length)
+            self._narrow(across, entry[Column.LEFT] - left, start)
+        for row in range(top, bottom):
+            self._shorten(here, down, row, skips, (row - top) * down.count, first)
 
     @kernel
     def _read(
         self, here: Scope, entry: Pointer, row: Number, left: Number, length: Number, words: Pointer
     ) -> None:
-        """Part of a row, as a word of red, green and blue for each pixel."""
+        """Part of a row, as a word of red, green and blue for each pixel. `left` is even, as a pair
+        of pixels shares its chroma."""
         memory = here.pointer(self.operands[0], (0,))
         matrix = here.pointer(self.operands[2], (self.position[0], 0, 0))
         whole = length // self.lanes * self.lanes
@@ -133,11 +148,15 @@ class _Generator:
         for x in range(0, length, lanes):
             rows = [self.words.load(x + n * self.word_pitch, lanes) for n in unroll(lanes)]
             for n, words in enumerate(transposed(rows)):
-                colours = [lang.cast(words >> 8 * c & 255, FLOAT32) for c in unroll(3)]
-                if self.channels == 1:
-                    colours = [_rounded(sum(c * w for c, w in zip(colours, LUMA, strict=True)))]
-                for c, source in enumerate(self.resample.order):
-                    self.strip.store(((x + n) * self.channels + c) * lanes, colours[source])
+                for c, colour in enumerate(self._colours(words)):
+                    self.strip.store(((x + n) * self.channels + c) * lanes, colour)
+
+    def _colours(self, words: Number) -> list[Number]:
+        colours = [lang.cast(words >> 8 * c & 255, FLOAT32) for c in range(3)]
+        if self.channels > 1:
+            return [colours[c] for c in self.resample.order]
+        red, green, blue = (colour * share for colour, share in zip(colours, LUMA, strict=True))
+        return [_rounded(red + green + blue)]
 
     @kernel
     def _narrow(self, across: _Taps, shift: Number, slot: Number) -> None:
@@ -184,12 +203,17 @@ class _Generator:
                     for n in unroll(_VECTORS):
                         part = line.load(c * self.pitch + n * lanes, lanes)
                         sums[c, n] = lang.fma(part, weight, sums[c, n])
-            for c in unroll(channels):
-                for n in unroll(_VECTORS):
-                    self.tile.store(c * width + n * lanes, _rounded(sums[c, n]))
-            places = [{self.position[1]: c, self.position[2]: row} for c in unroll(channels)]
-            rows = [(here.at(at), (self.tile + c * width).load) for c, at in enumerate(places)]
-            self.epilogue.finish(rows, x, width)
+            results = [[_rounded(sums[c, n]) for n in unroll(_VECTORS)] for c in unroll(channels)]
+            self._finish(here, row, x, results)
+
+    def _finish(self, here: Scope, row: Number, x: Number, results: list[list[Number]]) -> None:
+        """Hand some vectors of each channel to the epilogue."""
+        width, rows = len(results[0]) * self.lanes, []
+        for c, vectors in enumerate(results):
+            self.tile.store(c * width, lang.join(vectors))
+            scope = here.at({self.position[1]: c, self.position[2]: row})
+            rows.append((scope, (self.tile + c * width).load))
+        self.epilogue.finish(rows, x, width)
 
 
 def _round_up(size: Dim, unit: int) -> Dim:
