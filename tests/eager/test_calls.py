@@ -70,6 +70,14 @@ def test_graph_operators_nest_with_constants_and_structured_results(cache):
     assert (result["n"], cache.compilations) == (3, 1)
 
 
+def test_a_graph_operator_may_hold_a_custom_one(cache):
+    cube = fs.Operator("Cube", rule=lambda x: (x.dtype, x.shape), numpy=lambda x: x**3)
+    outer = ops.graph(lambda x: cube(x + 1) - 1)
+    for x in random(3), random(8):
+        assert_same(outer(x), (x + 1) ** 3 - 1)
+    assert_same(outer(fs.Buffer.from_array(x)).numpy(), (x + 1) ** 3 - 1)
+
+
 def test_buffers_give_buffers_and_data_may_decide_a_size():
     x = np.array([0, 3, 0, 1], np.float32)
     (found,) = ops.nonzero(fs.Buffer.from_array(x))

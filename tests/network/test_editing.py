@@ -56,7 +56,7 @@ def test_layers_are_found_as_the_file_has_them():
     assert (turned.producer.name, turned.consumers) == ("turn", [network.layer("back")])
     assert network.layer("square").inputs[1].data == 2
     assert network.origin is not None
-    with pytest.raises(fs.OptionError, match="no layer 'sqare'. The closest names are 'square'"):
+    with pytest.raises(fs.OptionError, match=r"no layer 'sqare'\. The closest names are 'square'"):
         network.layer("sqare")
 
 

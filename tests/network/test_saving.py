@@ -199,6 +199,38 @@ def test_an_old_opset_is_raised_only_for_hand_made_layers():
     assert check_saved(network, [x]).opset_import[0].version == 18
 
 
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [(7, "ImageScaler<scale = 2.0, bias = [1.0, 2.0]>(x)"), (10, "Resize(x, scales)")],
+)
+def test_operators_that_onnx_cannot_convert_are_written_out(opset, node):
+    text = f"""<ir_version: 4, opset_import: ["": {opset}]>
+    old (float[1, 2, 4, 4] x) => (y) <float[4] scales = {{1, 1, 0.75, 0.6}}> {{ y = {node} }}"""
+    network = fs.read(onnx.parser.parse_model(text))
+    network.insert("x", lambda x: x + 1)
+    check_saved(network, [random(1, 2, 4, 4)])
+
+
+def test_a_custom_operator_is_saved_as_its_node_or_as_its_body():
+    def rule(x):
+        return x.dtype, x.shape
+
+    attributes = {"by": 1.0, "axes": (0,), "mode": "plain"}
+    own = fs.Operator(
+        "Scale", domain="mine", attributes=attributes, rule=rule, numpy=lambda x, *, by: x * by
+    )
+    composed = fs.Operator("Twice", domain="mine", ops=lambda x: ops.relu(x) * 2)
+    x = random(3, 2)
+    check_saved(by_hand(composed, ("n", 2)), [x])
+    model = by_hand(lambda x: own(composed(x), by=3.0), ("n", 2)).to_onnx()
+    onnx.checker.check_model(model, full_check=True)
+    again = fs.read(model, operators=[own])
+    (layer,) = again.find("Scale")
+    assert (layer.domain, layer.attributes) == ("mine", {**attributes, "by": 3.0})
+    again.insert(layer, ops.negative)
+    assert_same(fs.build(again.to_onnx(), operators=[own]).run(x)["y0"], np.maximum(x, 0) * -6)
+
+
 def test_functions_and_sequences_are_kept():
     text = """<ir_version: 8, opset_import: ["": 18, "mine": 1]>
     main (seq(float[2]) xs) => (float[n] y) {

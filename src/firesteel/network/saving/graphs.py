@@ -13,11 +13,11 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from firesteel.errors import ModelError, UnsupportedError
-from firesteel.graph import Graph, Value, builder, building
+from firesteel.graph import Graph, Value, builder, building, prune
 from firesteel.importers.onnx import files, schemas
-from firesteel.network import calls
+from firesteel.network import calls, lowering
 from firesteel.network.model import OPSET, Model
-from firesteel.network.saving import layers
+from firesteel.network.saving import layers, primitives
 from firesteel.network.saving.writer import Writer, value_info
 
 # Smaller constants may be shapes or axes, which ONNX's own tools need to see.
@@ -33,6 +33,7 @@ class _Saver:
             raise ModelError("the network has no outputs. Give it one with `output`")
         self.model, self.lowered = model, model.lower()
         self.writer = Writer(model.taken)
+        self.upgrades = model.opset < OPSET and any(map(calls.call_of, model.layers))
         self.expansions: dict[str, list[onnx.NodeProto]] = {}
         self.renamed: dict[ir.Value, str] = {}
         for name, value in zip(model.output_names, model.main.outputs, strict=True):
@@ -101,13 +102,22 @@ class _Saver:
                 domain=domain or None,
                 overload=node.overload or None,
             )
-            if call := calls.call_of(node):
-                self._expand(node, call)
+            if calls.call_of(node) or (self.upgrades and self._is_withdrawn(node)):
+                self._expand(node)
+                new.domain = calls.DOMAIN
                 made = zip(new.output, map(self.item, node.outputs), strict=True)
                 proto.value_info.extend(value_info(name, x.dtype, x.shape) for name, x in made)
-            new.attribute.extend(map(self._attribute, node.attributes.values()))
+            else:
+                new.attribute.extend(map(self._attribute, node.attributes.values()))
             proto.node.append(new)
             self._declare(node.outputs)
+
+    def _is_withdrawn(self, node: ir.Node) -> bool:
+        """Whether ONNX once had this operator, and cannot convert it to the new opset."""
+        if (node.op_type, node.domain, self.model.opset) == ("Resize", "", 10):
+            return True  # Converted, it picks other pixels when it shrinks.
+        is_own = node.op_identifier() in self.model.converter.model.functions
+        return not (schemas.domain(node.domain) or is_own or schemas.find(node.op_type, OPSET, ""))
 
     def _attribute(self, attribute: ir.Attr) -> onnx.AttributeProto:
         if isinstance(attribute.value, ir.Graph):
@@ -140,13 +150,20 @@ class _Saver:
             self._nodes(graph, proto)
         return proto
 
-    def _expand(self, node: ir.Node, call: calls.Call) -> None:
+    def _expand(self, node: ir.Node) -> None:
         writer = self.writer
-        writer.layer, writer.nodes = node.name or "", []
-        inputs = [(self.name(x), self.item(x)) for x in node.inputs if x is not None]
-        with building(Graph()):
+        writer.layer, writer.nodes = node.name or self.name(node.outputs[0]), []
+        inputs = [x for x in node.inputs if x is not None]
+        operands = [layers.operand(writer, self.name(x), self.item(x)) for x in inputs]
+        with building(Graph()) as graph:
             builder.current().serial = self.lowered.serial
-            results = layers.write(writer, call, inputs)
+            if call := calls.call_of(node):
+                results = layers.write(writer, call, operands)
+            else:
+                values = dict(zip(inputs, operands, strict=True))
+                lowering.infer(self.model.converter, node, values)
+                graph.outputs = [values[x] for x in node.outputs]
+                results = primitives.write(writer, prune(graph))
         last = writer.nodes[-1] if writer.nodes else None
         if last and list(last.output) == results and results[0] not in self._shared():
             last.output[:] = map(self.name, node.outputs)
@@ -178,8 +195,8 @@ def _upgraded(proto: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> onnx
         onnx.shape_inference.InferenceError,
     ) as error:
         raise UnsupportedError(
-            f"the new layers need opset {OPSET}, to which ONNX cannot convert the others ({error}). "
-            "Add them with `Network.node`, which keeps the model's opset"
+            f"the new layers need opset {OPSET}, to which ONNX cannot convert the others. Add them "
+            f"with `Network.node`, which keeps the model's opset ({error})"
         ) from error
     del proto.graph.input[inputs:], proto.graph.output[:]
     proto.graph.output.extend(outputs)
@@ -208,7 +225,7 @@ def without_weights(
         functions=map(ir.serde.serialize_function, source.functions.values()),
         ir_version=max(source.ir_version, _IR_VERSION),
     )
-    if made and model.opset < OPSET:
+    if saver.upgrades:
         proto = _upgraded(proto, weights)
     for each in files.graphs(proto.graph)[::-1]:
         nodes = [

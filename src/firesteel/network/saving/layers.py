@@ -78,9 +78,8 @@ _FORMS: dict[GraphOperator[..., Any], Form] = {
 }
 
 
-def write(writer: Writer, call: Call, inputs: Sequence[tuple[str, Value]]) -> list[str]:
+def write(writer: Writer, call: Call, operands: Sequence[Value]) -> list[str]:
     """The tensors of its results. Its primitives go to the graph being built, which is empty."""
-    operands = [_operand(writer, name, value) for name, value in inputs]
     if (form := _FORMS.get(call.operator)) and call.operands:
         if operands[0].dtype in (dtypes.FLOAT32, dtypes.FLOAT16):
             if node := form(**call.by_name(operands)):
@@ -92,10 +91,8 @@ def write(writer: Writer, call: Call, inputs: Sequence[tuple[str, Value]]) -> li
     return primitives.write(writer, prune(graph))
 
 
-def _operand(writer: Writer, name: str, value: Value) -> Value:
+def operand(writer: Writer, name: str, value: Value) -> Value:
     """Weights stay tensors of their own. Only what may be a size or an axis is looked into."""
-    operand = Value(
-        value.dtype, value.shape, data=value.data if folding.fits_table(value) else None
-    )
-    writer.known[operand] = name
-    return operand
+    new = Value(value.dtype, value.shape, data=value.data if folding.fits_table(value) else None)
+    writer.known[new] = name
+    return new
