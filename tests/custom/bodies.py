@@ -7,7 +7,7 @@ import numpy as np
 
 import firesteel as fs
 from firesteel import lang, ops
-from tests import onnx_models
+from tests import graphs, onnx_models
 
 MODEL = onnx_models.parse(
     """model (float[n, 5] x, float[n, 5] y) => (float[n, 5] z, float total) {
@@ -20,6 +20,13 @@ MODEL = onnx_models.parse(
 
 def expected(x, y):
     return {"z": -((2 * x - y) ** 3), "total": ((2 * x - y) ** 3).sum()}
+
+
+def check(engine, rows=3):
+    x, y = graphs.random(rows, 5), graphs.random(rows, 5, seed=1)
+    results = engine.run([x, y])
+    for name, wanted in expected(x, y).items():
+        graphs.assert_same(results[name], np.asarray(wanted))
 
 
 def rule(x, y):

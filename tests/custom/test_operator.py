@@ -4,23 +4,17 @@ import sys
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import firesteel as fs
 from firesteel import graph, lang, ops
 from tests import graphs, onnx_models
 from tests.custom import bodies
-from tests.custom.bodies import MODEL
+from tests.custom.bodies import MODEL, check
 from tests.graphs import random
 
 KINDS = ["ops", "kernel", "library", "numpy"]
 X, Y = random(3, 5), random(3, 5, seed=1)
-
-
-def check(engine, rows=3):
-    x, y = random(rows, 5), random(rows, 5, seed=1)
-    results = engine.run([x, y])
-    for name, wanted in bodies.expected(x, y).items():
-        graphs.assert_same(results[name], np.asarray(wanted))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -139,18 +133,12 @@ def test_attributes_from_onnx_reach_a_numpy_body():
         rule=lambda x, absent, y: x,
         numpy=lambda x, absent, y, **attributes: seen.update(attributes, absent=absent.size) or x,
     )
-    given = {"on": 1, "rate": 2, "names": ["é", "b"], "table": onnx_tensor(np.eye(2))}
+    given = {"on": 1, "rate": 2, "names": ["é", "b"], "table": numpy_helper.from_array(np.eye(2))}
     model, feeds = onnx_models.one_node("Note", {"x": X, "": None, "y": Y}, domain="local", **given)
     fs.build(model, operators=[operator]).run(feeds)
     table = ((1, 0), (0, 1))
     assert seen == {**given, "names": ("é", "b"), "table": table, "mode": "it's\n", "absent": 0}
     assert (type(seen["on"]), type(seen["rate"])) == (bool, float)
-
-
-def onnx_tensor(array):
-    import onnx
-
-    return onnx.numpy_helper.from_array(array)
 
 
 def test_a_size_can_come_from_data():
@@ -177,6 +165,21 @@ def test_a_failing_body_leaves_the_engine_usable(with_body):
         with pytest.raises(kind, match=message):
             engine.run([X, Y])
     check(engine)
+
+
+def test_a_numpy_body_may_keep_and_change_its_inputs():
+    kept = []
+
+    def greedy(x):
+        kept.append(x[0] if len(kept) % 2 else None)
+        x += 1
+        return x
+
+    operator = fs.Operator("Greedy", rule=lambda x: x, numpy=greedy)
+    inputs = [np.full((2, 3), n) for n in range(5)]
+    assert [operator(x)[0, 0] for x in inputs] == [1, 2, 3, 4, 5]
+    assert [x[0, 0] for x in inputs] == [0, 1, 2, 3, 4]
+    assert [row[0] for row in kept[1::2]] == [2, 4]
 
 
 def test_a_c_function_reports_its_status(with_body):

@@ -76,9 +76,9 @@ class Custom(Primitive):
         host = self.operator.host
         if host.numpy is None:
             raise NotImplementedError(f"{self.operator.title} has no NumPy meaning")
-        results = [np.zeros(concrete(shape, sizes), dtype) for dtype, shape in self.results]
-        host.run(operators.Call(self.has_workspace, self.keywords), inputs, results)
-        return results
+        types = [(dtype, concrete(shape, sizes)) for dtype, shape in self.results]
+        results = host.run(operators.Call(self.has_workspace, self.keywords), inputs, types)
+        return [*results, *(np.zeros(shape, dtype) for dtype, shape in types[len(results) :])]
 
 
 @contextmanager

@@ -37,24 +37,31 @@ class Bodies:
             ) from None
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
-    def run(self, call: Call, inputs: Sequence[np.ndarray], results: list[np.ndarray]) -> None:
-        """Put what the NumPy function gives in the places of these blank results."""
+    def run(
+        self, call: Call, inputs: Sequence[np.ndarray], types: Sequence[tuple[np.dtype, Any]]
+    ) -> list[np.ndarray]:
+        """The NumPy function's results. `types` has theirs, and then any workspace's."""
         assert self.numpy is not None
-        count = len(results) - call.has_workspace
-        keywords = {**call.attributes, **({"workspace": results[-1]} if call.has_workspace else {})}
+        keywords = dict(call.attributes)
+        if call.has_workspace:
+            *types, (_, size) = types
+            keywords["workspace"] = np.empty(size, np.uint8)
         given = self.numpy(*inputs, **accepted(self.numpy, keywords))
-        arrays = given if isinstance(given, tuple | list) else [given]
-        if len(arrays) != count:
-            message = f"its NumPy function gave {len(arrays)} results, but its rule says {count}"
-            raise HostOperatorError(f"{self.title}: {message}")
-        for n, (array, blank) in enumerate(zip(map(np.asarray, arrays), results, strict=False)):
-            fits = np.can_cast(array.dtype, blank.dtype, "same_kind")
-            if array.shape != blank.shape or not fits:
+        arrays = list(map(np.asarray, given if isinstance(given, tuple | list) else [given]))
+        if len(arrays) != len(types):
+            raise HostOperatorError(
+                f"{self.title}: its NumPy function gave {len(arrays)} results, but its rule says "
+                f"{len(types)}"
+            )
+        for n, (array, (dtype, shape)) in enumerate(zip(arrays, types, strict=True)):
+            fits = np.can_cast(array.dtype, dtype, "same_kind")
+            if array.shape != shape or not fits:
                 raise (ShapeError if fits else HostOperatorError)(
                     f"{self.title}: its NumPy function gave {array.dtype.name}{list(array.shape)} "
-                    f"as result {n}, but its rule says {blank.dtype.name}{list(blank.shape)}"
+                    f"as result {n}, but its rule says {dtype.name}{list(shape)}"
                 )
-            results[n] = array.astype(blank.dtype, copy=False)
+            arrays[n] = array.astype(dtype, copy=False)
+        return arrays
 
 
 @functools.cache

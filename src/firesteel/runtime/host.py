@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -29,6 +30,8 @@ class Host:
     ) -> None:
         self.calls, self.device, self.state = calls, device, state
         self.objects: list[Any] = []
+        self._rooms: dict[int, np.ndarray] = {}
+        self._unshared = 0
         self.on_check_in: Callable[[], None] | None = None
         known = _with_own(calls, operators)
         self.operators = [(known[call.name], _attributes(call)) for call in calls]
@@ -57,6 +60,18 @@ class Host:
             message = f"{self.calls[number].layer} failed: {error!r}"
             raise errors.HostOperatorError(message) from error
 
+    def _copy(self, position: int, source: np.ndarray) -> np.ndarray:
+        """An operator may keep or change what it is given. Fresh pages cost many times what the
+        copy does, so memory that no operator has kept is used again."""
+        room = self._rooms.pop(position, None)
+        if room is None or room.size < source.nbytes or sys.getrefcount(room) > self._unshared:
+            room = np.empty(source.nbytes, np.uint8)
+            self._unshared = sys.getrefcount(room)
+        self._rooms[position] = room
+        copy = np.ndarray(source.shape, source.dtype, room)
+        copy[...] = source
+        return copy
+
     def _call(self, number: int, descriptors: int) -> None:
         call, places = self.calls[number], []
         for name, rank in call.inputs + call.outputs:
@@ -64,17 +79,15 @@ class Host:
             buffer = Buffer.at(address, shape, stored(dtypes.of(name)), self.device)
             places.append((buffer, name == "object"))
             descriptors += 8 * (1 + rank)
-        # Copies, as an operator may keep or change what it is given.
         inputs = [
-            self.from_handles(x.numpy()) if is_boxed else x.numpy(copy=True)
-            for x, is_boxed in places[: len(call.inputs)]
+            self.from_handles(x.numpy()) if is_boxed else self._copy(n, x.numpy())
+            for n, (x, is_boxed) in enumerate(places[: len(call.inputs)])
         ]
         (function, attributes), outputs = self.operators[number], places[len(inputs) :]
         if isinstance(attributes, Call):
-            results = [np.empty(x.shape, object if boxed else x.dtype) for x, boxed in outputs]
-            function.run(attributes, inputs, results)
-            if attributes.has_workspace:
-                del results[-1], outputs[-1]
+            types = [(dtypes.OBJECT if boxed else x.dtype, x.shape) for x, boxed in outputs]
+            results = function.run(attributes, inputs, types)
+            del outputs[len(results) :]  # The workspace.
         else:
             results = list(map(np.asarray, function(*inputs, **attributes)))
         for (place, is_boxed), result in zip(outputs, results, strict=True):

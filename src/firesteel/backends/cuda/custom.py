@@ -41,12 +41,12 @@ def generate(spec: Kernel, source: Source) -> None:
         if len(grid) > 1:
             arguments += [f"_grid{n}={_size(source, grid[n])}" for n in range(len(grid))]
         copies = _Copies(len(grid))
-        copies.add(function, "_body", is_top=True)
+        copies.add(function, name := f"{function.__name__}_body", is_top=True)
     except KernelError as error:
         raise KernelError(f"{operator.title}: {error}") from None
     source.tasks, source.prelude = symbolic.product(grid), copies.text
     source.wait()
-    source.write(f"_body({', '.join(arguments)})")
+    source.write(f"{name}({', '.join(arguments)})")
 
 
 def _grid(given: Any) -> list[Dim]:
