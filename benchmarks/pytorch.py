@@ -125,9 +125,8 @@ def main() -> None:
     text = "minilm" if arguments.part == "formats" else "bert_base"
     for name in arguments.names or ["resnet50", text]:
         print(f"{name}: {parts[arguments.part](name, arguments.freezing)}", flush=True)
-    print(
-        f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {peers.describe_machine()['CPU']}"
-    )
+    cpu = peers.describe_machine()["CPU"]
+    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {cpu}")
 
 
 if __name__ == "__main__":

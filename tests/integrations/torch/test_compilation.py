@@ -138,7 +138,7 @@ def test_inference_mode_and_options(torch, engines):
         options = {"precision": "bf16", "threads": 1}
         error = (torch.compile(model, backend="firesteel", options=options)(x) - model(x)).abs()
     assert 1e-5 < error.max() < 2e-2
-    with pytest.raises(RuntimeError, match="no option 'max_autotune'. The options are"):
+    with pytest.raises(RuntimeError, match=r"no option 'max_autotune'. The options are"):
         torch.compile(lambda x: x + 1, backend="firesteel", options={"max_autotune": True})(x)
 
 

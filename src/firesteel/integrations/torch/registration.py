@@ -41,7 +41,7 @@ def register(operator: fs.Operator, *, inputs: int | None = None, outputs: int =
         found = given if isinstance(given, tuple) else (given,)
         if len(found) != outputs:
             raise OptionError(
-                f"{operator.title} gives {len(found)} results. Register it with outputs={len(found)}"
+                f"{operator.title} has {len(found)} results. Register it with outputs={len(found)}"
             )
         return found
 
