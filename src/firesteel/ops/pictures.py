@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from firesteel import ops, symbolic
 from firesteel.dtypes import FLOAT32, INT64
@@ -35,7 +36,7 @@ def prepared(
     resample = Resample(channels, image.like == "pillow", largest, image.size is not None)
     x = emit(resample, memory, table, _matrices(table), *passes)
 
-    def per_channel(numbers: object) -> Value:
+    def per_channel(numbers: ArrayLike) -> Value:
         return ops.constant(np.reshape(numbers, (-1, 1, 1)), FLOAT32)
 
     if image.fit == "letterbox":
@@ -72,9 +73,9 @@ def _checked(table: Value, size: Dim, largest: tuple[Dim, Dim], image: ImageInpu
     for plane in range(3):
         step = by_format(table, lambda layout, n=plane: (*layout.steps, 0, 0)[n])  # type: ignore[misc]
         row = (table[:, Column.TOP] + table[:, Column.HEIGHT] - 1) >> min(plane, 1)
-        column = (table[:, Column.LEFT] + table[:, Column.WIDTH] - 1) >> min(plane, 1)
+        last = (table[:, Column.LEFT] + table[:, Column.WIDTH] - 1) >> min(plane, 1)
         start, pitch = (table[:, field + 2 * plane] for field in (Column.START, Column.PITCH))
-        valid &= (step < 1) | (start + row * pitch + (column + 1) * step <= size)
+        valid &= (step < 1) | (start + row * pitch + (last + 1) * step <= size)
     message = (
         "a row of the table has an unknown code, or does not fit the memory or the largest size"
     )

@@ -31,7 +31,6 @@ from firesteel.passes import batching
 from firesteel.symbolic import Dim
 
 _CHANNELS = (3, 1)
-_USUAL_SIDES = {"height": 720, "width": 1280}
 
 
 @dataclass(repr=False)
@@ -146,9 +145,9 @@ def _preprocessed(x: Value, image: ImageInput, graph: Graph, defined: set[Dim]) 
                 failure = builder.failure(ShapeError, f"{own} cannot be {wanted}")
                 emit_all(Bind(own, failure), ops.constant(wanted, dtypes.INT64))
                 defined.add(own)
-        largest = tuple(
-            symbolic.symbol(f"{x.name}.{side}", 0, MAX_SIDE, usual)
-            for side, usual in _USUAL_SIDES.items()
+        largest = (
+            symbolic.symbol(f"{x.name}.height", 0, MAX_SIDE, hint=720),
+            symbolic.symbol(f"{x.name}.width", 0, MAX_SIDE, hint=1280),
         )
     size = symbolic.symbol(f"{x.name}.bytes", 0, pictures.MAX_BYTES, 1 << 20)
     types = (

@@ -114,7 +114,7 @@ class Decoder:
 
     def _jpeg(self, data: np.ndarray) -> np.ndarray | None:
         """None for a file that is sound, but that only Pillow reads properly."""
-        header = self.headers.JpegImageFile(io.BytesIO(data))
+        header = self.headers.JpegImageFile(io.BytesIO(data.data))
         (width, height), turn = header.size, _turn(header)
         check_size(height, width, self.max_pixels)
         factor = self._shrinking(*((width, height) if turn and turn[0] else (height, width)))
@@ -140,7 +140,7 @@ class Decoder:
         return next((n for n in (8, 4, 2) if height >= n * tall and width >= n * wide), 1)
 
     def _other(self, data: np.ndarray) -> np.ndarray:
-        with self.pillow.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with self.pillow.open(io.BytesIO(data.data), formats=_FORMATS) as image:
             check_size(image.height, image.width, self.max_pixels)
             image.load()  # This turns a TIFF upright, and finds EXIF at the end of a PNG.
             turn, flat = _turn(image), image

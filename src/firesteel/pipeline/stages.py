@@ -110,7 +110,7 @@ def parts_of(port: Port, split: Callable[[Any], Iterable[Any]]) -> Items:
 
 
 def wholes(port: Port) -> Items:
-    values = []
+    values: list[Any] = []
     for item in port:
         if item.whole is not None:
             yield item.whole.holding(values if item.whole.is_live else None)

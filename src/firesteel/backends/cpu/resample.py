@@ -105,7 +105,7 @@ class _Generator:
         length = entry[Column.LEFT] + across.last(self.shape[3] - 1) + 1 - left
         for start in range(0, slots, self.lanes):
             for lane in range(lang.minimum(slots - start, self.lanes)):
-                slot = start + lane
+                slot = lang.number(start + lane)
                 row = first + slot
                 if skips:
                     tap = (top + slot // down.count) * down.stride + slot % down.count
@@ -119,7 +119,7 @@ class _Generator:
 
     @kernel
     def _read(
-        self, here: Scope, entry: Pointer, row: Number, left: Number, length: Number, words: Pointer
+        self, here: Scope, entry: Pointer, row: Any, left: Number, length: Number, words: Pointer
     ) -> None:
         """Part of a row, as a word of red, green and blue for each pixel. `left` is even, as a pair
         of pixels shares its chroma."""
@@ -159,7 +159,7 @@ class _Generator:
         return [_rounded(red + green + blue)]
 
     @kernel
-    def _narrow(self, across: _Taps, shift: Number, slot: Number) -> None:
+    def _narrow(self, across: _Taps, shift: Number, slot: Any) -> None:
         """The horizontal pass, from the strip to as many slots."""
         lanes, channels = self.lanes, self.channels
         strip = self.strip + shift * (channels * lanes)
@@ -186,7 +186,7 @@ class _Generator:
 
     @kernel
     def _shorten(
-        self, here: Scope, down: _Taps, row: Number, skips: Number, slot: Number, first: Number
+        self, here: Scope, down: _Taps, row: Any, skips: Number, slot: Any, first: Number
     ) -> None:
         """The vertical pass, for one row of the result."""
         lanes, channels, width = self.lanes, self.channels, _VECTORS * self.lanes
@@ -206,7 +206,7 @@ class _Generator:
             results = [[_rounded(sums[c, n]) for n in unroll(_VECTORS)] for c in unroll(channels)]
             self._finish(here, row, x, results)
 
-    def _finish(self, here: Scope, row: Number, x: Number, results: list[list[Number]]) -> None:
+    def _finish(self, here: Scope, row: Any, x: Any, results: list[list[Number]]) -> None:
         """Hand some vectors of each channel to the epilogue."""
         width, rows = len(results[0]) * self.lanes, []
         for c, vectors in enumerate(results):
@@ -225,7 +225,7 @@ def _rounded(x: Number) -> Number:
 
 
 def _words(
-    layout: PixelFormat, planes: Sequence[Pointer], matrix: Sequence[Number], x: Number, lanes: int
+    layout: PixelFormat, planes: Sequence[Pointer], matrix: Sequence[Number], x: Any, lanes: int
 ) -> Number:
     """Some pixels from `x` on, with red in the low byte. Several begin at an even one."""
 
