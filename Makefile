@@ -26,7 +26,12 @@ lint: $(VENV)/.installed-dev
 
 # The slow tests that `test` leaves out. pytest exits with 5 when it selects none.
 test-all: $(VENV)/.installed-dev $(VENV)/.installed-demo $(VENV)/.installed-cuda
+<<<<<<< /tmp/s2/drafts/F/Makefile
+test-all: $(VENV)/.installed-media-test
+test-all: $(VENV)/.installed-tensorflow
+=======
 test-all: $(VENV)/.installed-media-test $(VENV)/.installed-serve-test
+>>>>>>> /work/main/Makefile
 	$(BIN)/pytest -n 2 -m "heavy and not gpu" || [ $$? -eq 5 ]
 
 # It uses $(PYTHON) as it is and installs nothing, so it needs no network. docs/gpu.md lists what

@@ -115,7 +115,8 @@ def _from_model(model: Any, image: Image, current: Mapping[str, Any]) -> dict[st
 
     if not image.manifest.frozen:
         raise OptionError("this engine was not built from ONNX: refit it with a mapping")
-    found, frozen = split(model, current)
+    # A network that was read from any format has its ONNX form, unless it has been edited.
+    found, frozen = split(getattr(model, "origin", None) or model, current)
     if frozen != image.manifest.frozen:
         raise ModelError(
             "the model differs from the engine's in more than its weights: in its nodes, or in a "

@@ -21,6 +21,7 @@ from firesteel.errors import LimitError, ModelError, UnsupportedError
 from firesteel.graph import Source, Value, builder, layer
 from firesteel.graph.control import Guard
 from firesteel.importers.onnx import cases, files, operands, registry, schemas
+from firesteel.importers.unknown import unknown_operators
 from firesteel.symbolic import Dim
 
 MAX_NESTING = 24
@@ -30,7 +31,6 @@ MAX_CASES = 32
 MAX_NODES = 1_000_000
 """How many nodes may be converted. Each call of a function and each trace of a body counts."""
 
-_NODES_SHOWN = 3
 # Before opset 6, a hint about memory.
 _MEANINGLESS_ATTRIBUTES = {"consumed_inputs"}
 # What an operator raises when it is given a list of the wrong length, or a string for a number.
@@ -84,7 +84,7 @@ class Body:
 
 
 def needed_nodes(
-    graph: ir.Graph, outputs: Sequence[ir.Value], given: Collection[ir.Value] = ()
+    graph: Sequence[ir.Node], outputs: Sequence[ir.Value], given: Collection[ir.Value] = ()
 ) -> tuple[list[ir.Node], set[ir.Value]]:
     """The nodes that lead from the given values to these outputs, and every value on the way."""
     live, nodes = set(outputs), []
@@ -133,11 +133,15 @@ class Converter:
                 "Decide the condition with `shapes` or `constants`"
             ) from None
 
-    def convert(self, graph: ir.Graph, outputs: Sequence[ir.Value], frame: Frame) -> list[Any]:
+    def convert(
+        self, graph: Sequence[ir.Node], outputs: Sequence[ir.Value], frame: Frame
+    ) -> list[Any]:
         stack = self._steps(graph, outputs, frame)[::-1]
         return self._finish(stack, lambda: [self._item(value, frame) for value in outputs])
 
-    def _steps(self, graph: ir.Graph, outputs: Sequence[ir.Value], frame: Frame) -> list[Step]:
+    def _steps(
+        self, graph: Sequence[ir.Node], outputs: Sequence[ir.Value], frame: Frame
+    ) -> list[Step]:
         nodes, _ = needed_nodes(graph, outputs, self.given)
         return [partial(self._node, node, frame) for node in nodes]
 
@@ -291,7 +295,7 @@ class Converter:
     def _unsupported(self, first: ir.Node) -> errors.Error:
         """The error for one unknown operator, which lists all the others too."""
         opsets = schemas.opsets(self.model.opset_imports)
-        missing: dict[str, list[str]] = {}
+        missing: list[tuple[str, str]] = []
         nodes = dict.fromkeys([*self.pending, first])
         queue = list(nodes)
         for node in queue:
@@ -304,14 +308,8 @@ class Converter:
             known = registry.find(domain, node.op_type, opset) or schemas.has_body(node, opset)
             if node is first or not (known or function is not None or self._own_operator(node)):
                 title = f"{domain}{'.' if domain else ''}{node.op_type} (opset {opset})"
-                missing.setdefault(title, []).append(repr(_source(node).name))
-        lines = ["the model uses operators that Firesteel does not support:"]
-        for title, names in sorted(missing.items()):
-            more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
-            nouns = "nodes" if len(names) > 1 else "node"
-            lines.append(f"  {title} in {nouns} {', '.join(names[:_NODES_SHOWN])}{more}")
-        lines.append("An `fs.Operator` of that domain and name, in `operators`, can supply one")
-        return UnsupportedError("\n".join(lines))
+                missing.append((title, _source(node).name))
+        return unknown_operators(missing)
 
 
 _signature = cache(inspect.signature)
