@@ -15,7 +15,7 @@ from firesteel import graph as graphs
 from firesteel import importers, ops, passes, quantize, symbolic
 from firesteel import network as networks
 from firesteel.backends import custom
-from firesteel.backends.cpu import targets
+from firesteel.backends.cpu import strip_product, targets
 from firesteel.backends.cpu.backend import CpuBackend
 from firesteel.backends.cpu.lowering import Choices
 from firesteel.backends.program import Backend, Progress
@@ -223,7 +223,11 @@ def wishes(backend: Backend, refittable: bool = False) -> quantize.Target:
     if not isinstance(backend, CpuBackend):
         return quantize.Target(backend.keeps_float, 0, backend.regroup)
     target = quantize.Target(
-        backend.keeps_float, backend.short_sum_words, backend.regroup, backend.only_stores
+        backend.keeps_float,
+        backend.short_sum_words,
+        backend.regroup,
+        backend.only_stores,
+        strip_product.in_int16,
     )
     if not refittable:
         return target

@@ -45,7 +45,8 @@ def chosen(graph: Graph, imported: Graph, asked: Mapping[str, str]) -> dict[Sour
         matches = [(node, rank) for node in graph.walk() if (rank := _rank(key, node))]
         if not matches:
             raise OptionError(_no_match(key, graph, imported))
-        if precision in INTEGERS and not any(products.has_weights(node) for node, _ in matches):
+        weighted = (products.has_weights(x) or products.has_left_weights(x) for x, _ in matches)
+        if precision in INTEGERS and not any(weighted):
             raise OptionError(
                 f"{key!r} cannot be {precision}: only float32 convolutions and matrix products "
                 "with stored weights can"

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from firesteel import ops, symbolic
 from firesteel.dtypes import FLOAT32, INT32, DType
 from firesteel.graph import Graph, Node, Primitive, Source, Value, rewrite
+from firesteel.graph.primitives import View
 from firesteel.graph.products import Attention, Conv, MatMul
+from firesteel.passes.matching import unviewed
 
 _REPEAT = "#"
 
@@ -25,6 +27,19 @@ def has_weights(node: Node) -> bool:
     x, w = node.inputs
     is_shared = isinstance(node.primitive, Conv) or w.rank == 2
     return is_shared and x.data is None and w.data is not None and w.node is None and w.size != 0
+
+
+def has_left_weights(node: Node) -> bool:
+    """Whether it multiplies one stored matrix by an activation. Only int16 can do that."""
+    if not is_product(node) or not isinstance(node.primitive, MatMul):
+        return False
+    w, x = node.inputs
+    batch = symbolic.axes(w.shape)[:-2]
+    index = w.primitive.index if isinstance(w.primitive, View) else batch
+    is_shared = symbolic.symbols(*index).isdisjoint(symbolic.symbols(*batch))
+    is_stored = unviewed(w).data is not None and unviewed(w).node is None
+    is_whole = all(isinstance(n, int) and n > 0 for n in w.shape[-2:])
+    return is_shared and is_stored and is_whole and x.data is None
 
 
 def named(graph: Graph) -> Graph:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from firesteel import dtypes
+from firesteel import dtypes, symbolic
 from firesteel.errors import OptionError
 from firesteel.graph import Graph, Node, Primitive, Source, Value, rewrite
 from firesteel.graph.products import Conv
@@ -33,6 +33,7 @@ class Target:
     regroup: Callable[[Graph], Graph] = lambda graph: graph
     # The 16-bit precisions whose arithmetic it lacks. In those, it only stores weights.
     only_stores: frozenset[str] = frozenset()
+    by_columns: int16.ByColumns = lambda *_: None
 
     def gains(self, primitive: Primitive, x: Value, w: Value, precision: str = "int8") -> bool:
         if not isinstance(primitive, Conv):
@@ -58,6 +59,8 @@ class Scheme:
             return precision if halves.has_filters(node) else MODEL
         if precision not in INTEGERS:
             return precision
+        if products.has_left_weights(node):
+            return "int16" if symbolic.hint(node.inputs[0].shape[-1]) <= int16.MAX_DEPTH else MODEL
         if not products.has_weights(node):
             return MODEL
         (x, w), primitive = node.inputs, node.primitive
@@ -91,7 +94,11 @@ class Scheme:
         encodings = {n: self.encodings[n.source.name] for n in given if given[n] == "int8"}
 
         def wide(primitive: Primitive, *inputs: Value) -> Value | None:
-            return int16.product(primitive, *inputs) if given[original()] == "int16" else None
+            if given[original()] != "int16":
+                return None
+            if products.has_left_weights(original()):
+                return int16.left_product(inputs[0], inputs[1], target.by_columns)
+            return int16.product(primitive, *inputs)
 
         narrow = int8.Quantizer(graph, encodings, target.short_sum_words)
         return rewrite(graph, [narrow.around([wide, int8.merge_biases])])

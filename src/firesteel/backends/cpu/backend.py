@@ -25,6 +25,7 @@ from firesteel.backends.cpu import (
     product,
     resample,
     serial,
+    strip_product,
     winograd,
     winograd_kernel,
 )
@@ -44,6 +45,7 @@ from firesteel.symbolic import Dim, Shape
 _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     type(None): loop_kernel.generate,
     product.PackedMatMul: product.generate_matmul,
+    strip_product.StripMatMul: strip_product.generate,
     product.PackedConv: product.generate_conv,
     depthwise.DepthwiseConv: depthwise.generate,
     winograd.WinogradConv: winograd_kernel.generate,

@@ -21,11 +21,12 @@ from firesteel.backends.cpu import (
     paged_attention,
     polyphase,
     product,
+    strip_product,
     winograd,
 )
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
-from firesteel.graph import Primitive, Rule, Value, terms
+from firesteel.graph import Primitive, Rule, Value, emit, terms
 from firesteel.graph.primitives import Map
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.rewriting import original
@@ -107,6 +108,8 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
         # Each element of one operand is used once, so packing would cost as much as the product.
         wide = operands.widened(a, b)
         return ops.reduce_sum(wide.left[..., None] * wide.right[..., None, :, :], -2)
+    if strip_product.suits(a, b):
+        return emit(strip_product.StripMatMul(), a, b)
     form = operands.choose(a, b, -2, target, is_padded=False)
     sums = product.lower_matmul(form.left, form.right, target, form.dot)
     return form.centred(sums, (-2,), (*b.shape[:-2], 1, b.shape[-1]))
