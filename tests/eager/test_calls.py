@@ -70,6 +70,14 @@ def test_graph_operators_nest_with_constants_and_structured_results(cache):
     assert (result["n"], cache.compilations) == (3, 1)
 
 
+def test_a_product_with_an_operand_is_right_for_few_rows_and_for_many(cache):
+    both, w = ops.graph(lambda x, w: ops.linear(x, w) @ w), random(9, 20)
+    for rows in 7, 0, 1, 4, 5:
+        x = random(1, rows, 20)
+        assert_same(both(x, w), x @ w.T @ w)
+    assert cache.compilations == 1
+
+
 def test_a_graph_operator_may_hold_a_custom_one(cache):
     cube = fs.Operator("Cube", rule=lambda x: (x.dtype, x.shape), numpy=lambda x: x**3)
     outer = ops.graph(lambda x: cube(x + 1) - 1)

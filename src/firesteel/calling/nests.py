@@ -20,6 +20,17 @@ def flatten(nest: Any) -> tuple[list[Any], Structure]:
     return leaves, _take_apart(nest, leaves)
 
 
+def flatten_call(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[list[Any], Structure]:
+    """`flatten((args, keywords))`, and quicker where that is all arrays."""
+    if not keywords:
+        for item in args:
+            if type(item) is not np.ndarray:
+                break
+        else:
+            return list(args), (tuple, (), ((tuple, (), (None,) * len(args)), (dict, (), ())))
+    return flatten((args, keywords))
+
+
 def _take_apart(item: Any, leaves: list[Any]) -> Structure:
     kind = type(item)
     if kind is np.ndarray:

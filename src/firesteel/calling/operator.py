@@ -100,8 +100,8 @@ class GraphOperator(Generic[P, R]):
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if is_building():
             return self._on_values(args, keywords)
-        leaves, structure = nests.flatten((args, keywords))
         try:
+            leaves, structure = nests.flatten_call(args, keywords)
             if (recorder := recording.recorder_of(leaves)) is not None:
                 return recorder.call(self, args, keywords)
             return _module("eager").call(self, leaves, structure)

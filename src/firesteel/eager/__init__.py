@@ -89,8 +89,7 @@ def execute(
         out = [out.get(name) for name in results[1]]
     places, _ = nests.flatten(out)
     if len(places) != len(engine.outputs):
-        raise InputError(
-            f"{operator.name} has {len(engine.outputs)} results, but `out` has {len(places)} tensors"
-        )
+        counts = f"{len(engine.outputs)} results, but `out` has {len(places)} tensors"
+        raise InputError(f"{operator.name} has {counts}")
     named = {spec.name: place for spec, place in zip(engine.outputs, places, strict=True)}
     return engine.submit(leaves, named, stream=stream, workspace=workspace)

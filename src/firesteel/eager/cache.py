@@ -12,9 +12,9 @@ from typing import Any
 from firesteel import compiler
 from firesteel.calling import GraphOperator
 from firesteel.calling.nests import Structure
-from firesteel.eager import tracing
+from firesteel.eager import products, tracing
 from firesteel.errors import OptionError
-from firesteel.graph import Network
+from firesteel.graph import Network, rewrite
 from firesteel.runtime import Engine, load
 from firesteel.runtime.device import Device
 from firesteel.runtime.engine import positive
@@ -116,11 +116,11 @@ class Cache:
 
 
 def _compile(traced: tracing.Traced, device: Device | None) -> Engine:
-    network = Network(traced.graph, [f"result {n}" for n in range(len(traced.graph.outputs))])
-    if device is None:
-        return compiler.build(network)
-    target = "host" if device.kind == "cpu" else device.kind
-    return load(compiler.build(network, target=target), device=device)
+    is_cpu = device is None or device.kind == "cpu"
+    graph = rewrite(traced.graph, [products.unpacked]) if is_cpu else traced.graph
+    network = Network(graph, [f"result {n}" for n in range(len(graph.outputs))])
+    engine = compiler.build(network, target="host" if is_cpu else "cuda")
+    return engine if device is None else load(engine, device=device)
 
 
 CACHE = Cache()

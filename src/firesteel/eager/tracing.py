@@ -76,8 +76,8 @@ def _names(
 
 @contextmanager
 def _refusing_comparisons() -> Iterator[None]:
-    """Make `size == 2` in a user's function fail, as `size < 2` does. It would be false for a free
-    size, and the engine then wrong for a 2. The compiler is too busy with `==` to always pay this."""
+    """Make `size == 2` fail in a user's function, as `size < 2` does. It would be false for a free
+    size, and the engine then wrong for a 2. Builds use `==` too much to always pay for this."""
     thread = threading.get_ident()
 
     def equal(size: Expr, other: object) -> bool:

@@ -133,7 +133,7 @@ class Network(graphs.Network):
                 and known.get(n.name, n).bounds != n.bounds
             ):
                 raise ShapeError(
-                    f"the size {n.name!r} already has another range. Give it only where it first occurs"
+                    f"the size {n.name!r} already has another range. Give it only once"
                 )
         return tuple(known.get(n.name, n) if isinstance(n, Symbol) else n for n in new)
 

@@ -61,7 +61,8 @@ def listing(recorder: Recorder) -> str:
             arguments = ["None" if x is None else operand(x.value) for x in layer.inputs]
             arguments += [f"{plain(name)}={_setting(x)}" for name, x in layer.attributes.items()]
             note = "" if layer.name == node.outputs[0].name else f"  # {plain(layer.name)}"
-            yield f"  {declared(node.outputs)} = {plain(node.op_type)}({', '.join(arguments)}){note}"
+            call = f"{plain(node.op_type)}({', '.join(arguments)})"
+            yield f"  {declared(node.outputs)} = {call}{note}"
             for name, attribute in node.attributes.items():
                 if any(attribute.value is body for body in bodies(node)):
                     yield from (f"    {line}" for line in lines(plain(name), attribute.value))
