@@ -25,13 +25,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
 # The slow tests that `test` leaves out. pytest exits with 5 when it selects none.
-test-all: $(VENV)/.installed-dev $(VENV)/.installed-demo $(VENV)/.installed-cuda
-<<<<<<< /tmp/s2/drafts/F/Makefile
-test-all: $(VENV)/.installed-media-test
-test-all: $(VENV)/.installed-tensorflow
-=======
-test-all: $(VENV)/.installed-media-test $(VENV)/.installed-serve-test
->>>>>>> /work/main/Makefile
+test-all: $(VENV)/.installed-test-all
 	$(BIN)/pytest -n 2 -m "heavy and not gpu" || [ $$? -eq 5 ]
 
 # It uses $(PYTHON) as it is and installs nothing, so it needs no network. docs/gpu.md lists what
@@ -49,8 +43,8 @@ bench: $(VENV)/.installed-bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Test against the oldest Triton that the project supports.
-$(VENV)/.installed-cuda: PINS := triton==3.6.0
+# Test against the oldest Triton and PyTorch that the project supports.
+$(VENV)/.installed-test-all: PINS := triton==3.6.0 torch==2.13.0
 
 # One stamp per extra. OpenVINO pulls in a usage reporter, and works without it.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
