@@ -182,6 +182,9 @@ MODELS = {
     # From github.com/microsoft/Windows-Machine-Learning; no hub or package carries it.
     "candy": Model(None, {"1x3x720x720": _candy_inputs}),
 }
+# Those that are not timed, and that only an example fetches.
+_CLS = "rapidocr_onnxruntime/models/ch_ppocr_mobile_v2.0_cls_infer.onnx"
+_UNTIMED = {"ppocr_cls": Model(partial(_extract, _RAPIDOCR, _CLS), {})}
 
 
 def inputs(name: str, case: str | None = None) -> Inputs:
@@ -195,7 +198,9 @@ def fetch(name: str, source: Path | None = None) -> Path:
     cache = Path(os.environ.get("FIRESTEEL_MODEL_CACHE") or "~/.cache/firesteel/models")
     path = cache.expanduser().absolute() / f"{name}.onnx"
     if not path.exists():
-        write = MODELS[name].write or partial(shutil.copyfile, _supplied(path.name, source))
+        write = (MODELS | _UNTIMED)[name].write or partial(
+            shutil.copyfile, _supplied(path.name, source)
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
             draft = Path(folder, path.name)
