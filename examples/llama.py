@@ -186,7 +186,7 @@ def perplexity(engine: fs.Engine, ids: Sequence[int], windows: int = 4) -> float
 
 
 def stream(engine: fs.Engine, checkpoint: Checkpoint, options: argparse.Namespace) -> None:
-    tokenizer, config, decoder = checkpoint.tokenizer, checkpoint.config, DecodeStream(True)
+    tokenizer, config = checkpoint.tokenizer, checkpoint.config
     can_chat = tokenizer.token_to_id("<|im_start|>") is not None
     prompt = tokenizer.encode(CHAT.format(options.question) if can_chat else options.question).ids
     room = config["max_position_embeddings"] - len(prompt)
@@ -194,6 +194,7 @@ def stream(engine: fs.Engine, checkpoint: Checkpoint, options: argparse.Namespac
         raise ValueError(f"the model cannot continue a prompt of {len(prompt)} tokens")
     sampling = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p")}
     stops = np.ravel(config["eos_token_id"]).tolist()
+    decoder = DecodeStream(skip_special_tokens=True)
     for token in generate(engine, prompt, min(options.tokens, room), stops, **sampling):
         print(decoder.step(tokenizer, token) or "", end="", flush=True)
     print("\n")

@@ -191,7 +191,7 @@ class _Problem:
                 epilogue.finish(rows, here.size(panel * tile.width), tile.width)
 
     @kernel
-    def _take_row(self, source: Pointer, i: Number, height: Number) -> None:
+    def _take_row(self, source: Pointer, i: Any, height: Number) -> None:
         group, fields = self.dot.group, self.fields
         order = [
             (word * group + byte) * fields + field
@@ -278,7 +278,7 @@ class _Problem:
     def _tile(
         self,
         rows: int,
-        top: Number,
+        top: Any,
         place: Number,
         weights: Callable[[Any, int], Number],
         scales: Callable[[int], Number],

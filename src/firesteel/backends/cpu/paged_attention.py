@@ -179,7 +179,7 @@ class _Problem:
                 result = scores + (top * self.stride + start)
                 microkernel.multiply(tile, heights, count - top, accumulate, result, self.stride)
 
-    def _weigh(self, page: Any, top: Number, count: Number, seen: Number) -> None:
+    def _weigh(self, page: Any, top: Any, count: Number, seen: Number) -> None:
         """The products of a tile's weights with some columns of the values, over all the pages."""
         tile, stride = self.value_tile, self.values.strides[-2]
         heights = self._heights(tile)
