@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving [MODEL] [--case 1x128] [--clients 16] [--threads 2]
 
-The clients are NVIDIA's `tritonclient`, and they share the cores with the server.
+The clients share the cores with the server.
 """
 
 import argparse
@@ -12,17 +12,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import orjson
 
 import firesteel as fs
 from benchmarks import models, peers
 from benchmarks.runtime import in_turns
+from firesteel.serve.tensors import DATATYPES
 
 SECONDS = 1.5
+Ask = Callable[[], Awaitable[list[np.ndarray]]]
 
 
 @contextlib.contextmanager
@@ -47,25 +52,53 @@ def throughput(callers: list[Callable[[], object]]) -> float:
     return sum(map(len, done)) / (time.perf_counter() - start)
 
 
-def over_http(address: str, inputs: models.Inputs, expected: dict, clients: int, binary: bool):
-    from tritonclient import http as triton
+@contextlib.asynccontextmanager
+async def triton_client(
+    address: str, inputs: models.Inputs, names: list[str], binary: bool
+) -> AsyncIterator[Ask]:
     from tritonclient.http import aio
-    from tritonclient.utils import np_to_triton_dtype
 
     tensors = [
-        triton.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype))
+        aio.InferInput(name, list(x.shape), DATATYPES[x.dtype]).set_data_from_numpy(x, binary)
         for name, x in inputs.items()
     ]
-    for tensor, x in zip(tensors, inputs.values(), strict=True):
-        tensor.set_data_from_numpy(x, binary)
-    outputs = [triton.InferRequestedOutput(name, binary) for name in expected]
+    outputs = [aio.InferRequestedOutput(name, binary) for name in names]
 
-    async def ask_until(deadline: float) -> tuple[int, dict]:
-        async with aio.InferenceServerClient(address) as client:
-            count = 0
-            while not count or time.perf_counter() < deadline:
-                result = await client.infer("model", tensors, outputs=outputs)
-                arrays, count = {name: result.as_numpy(name) for name in expected}, count + 1
+    async def ask() -> list[np.ndarray]:
+        result = await client.infer("model", tensors, outputs=outputs)
+        return list(map(result.as_numpy, names))
+
+    async with aio.InferenceServerClient(address) as client:
+        yield ask
+
+
+@contextlib.asynccontextmanager
+async def orjson_client(address: str, inputs: models.Inputs) -> AsyncIterator[Ask]:
+    import aiohttp
+
+    tensors = [
+        {"name": name, "shape": x.shape, "datatype": DATATYPES[x.dtype], "data": x.ravel()}
+        for name, x in inputs.items()
+    ]
+
+    async def ask() -> list[np.ndarray]:
+        body = orjson.dumps({"inputs": tensors}, option=orjson.OPT_SERIALIZE_NUMPY)
+        async with session.post(f"http://{address}/v2/models/model/infer", data=body) as response:
+            outputs = orjson.loads(await response.read())["outputs"]
+        return [np.array(x["data"], np.float32).reshape(x["shape"]) for x in outputs]
+
+    async with aiohttp.ClientSession() as session:
+        yield ask
+
+
+def over_http(connect: Callable[[], Any], clients: int, expected: Iterable[np.ndarray]) -> float:
+    """The same for clients with a connection each. Each one's last answer is checked."""
+
+    async def ask_until(deadline: float) -> tuple[int, list[np.ndarray]]:
+        async with connect() as ask:
+            count, arrays = 1, await ask()
+            while time.perf_counter() < deadline:
+                count, arrays = count + 1, await ask()
         return count, arrays
 
     async def measure() -> float:
@@ -73,8 +106,8 @@ def over_http(address: str, inputs: models.Inputs, expected: dict, clients: int,
         done = await asyncio.gather(*(ask_until(start + SECONDS) for _ in range(clients)))
         seconds = time.perf_counter() - start
         for _, arrays in done:
-            for name, x in expected.items():
-                np.testing.assert_allclose(arrays[name], x, 1e-4, 1e-4)
+            for actual, wanted in zip(arrays, expected, strict=True):
+                np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
         return sum(count for count, _ in done) / seconds
 
     return asyncio.run(measure())
@@ -102,15 +135,20 @@ def main() -> None:
         inputs = {spec.name: given[spec.name] for spec in engine.inputs}
         batcher, expected = fs.Batcher(engine, max_batch=clients), engine.run(inputs)
         with served(path, "--threads", threads) as (_, address):
-            inside, binary, text = in_turns(
+            triton = partial(triton_client, address, inputs, list(expected))
+            kinds = {
+                "tritonclient, binary tensors": partial(triton, True),
+                "tritonclient, JSON": partial(triton, False),
+                "aiohttp and orjson, JSON": partial(orjson_client, address, inputs),
+            }
+            rates = in_turns(
                 lambda: throughput([lambda: batcher.run(inputs)] * clients),
-                lambda: over_http(address, inputs, expected, clients, True),
-                lambda: over_http(address, inputs, expected, clients, False),
+                *(partial(over_http, x, clients, expected.values()) for x in kinds.values()),
             )
     print(", ".join(f"{key}: {value}" for key, value in peers.describe_machine().items()))
     print(f"\n| {arguments.name}, {clients} clients | Requests/s | Share |\n|---|---|---|")
-    for what, rate in (("`Batcher`", inside), ("Binary tensors", binary), ("JSON", text)):
-        print(f"| {what} | {rate:.1f} | {rate / inside:.0%} |")
+    for what, rate in zip(["`Batcher`", *kinds], rates, strict=True):
+        print(f"| {what} | {rate:.1f} | {rate / rates[0]:.0%} |")
 
 
 if __name__ == "__main__":
