@@ -56,7 +56,9 @@ def cases():
         return x + (gate / (1 + np.exp(-gate)) * up) @ narrow.T
 
     def torch_mlp(x):
-        gate, up = functional.linear(functional.rms_norm(x, [576], eps=1e-5), torch_wide).chunk(2, -1)
+        gate, up = functional.linear(functional.rms_norm(x, [576], eps=1e-5), torch_wide).chunk(
+            2, -1
+        )
         return x + functional.linear(functional.silu(gate) * up, torch_narrow)
 
     def attention(q, k, v):

@@ -86,6 +86,11 @@ def test_a_graph_operator_may_hold_a_custom_one(cache):
     assert_same(outer(fs.Buffer.from_array(x)).numpy(), (x + 1) ** 3 - 1)
 
 
+def test_lists_and_numbers_stand_for_tensors():
+    assert ops.gather(ops.arange(5), [4, -2]).tolist() == [4, 3]
+    assert ops.gather(x=[1.5, 2.5], indices=1) == np.float32(2.5)
+
+
 def test_buffers_give_buffers_and_data_may_decide_a_size():
     x = np.array([0, 3, 0, 1], np.float32)
     (found,) = ops.nonzero(fs.Buffer.from_array(x))
@@ -142,7 +147,8 @@ def test_threads_share_one_compilation(cache):
         (lambda x: ops.matmul(x, x), fs.ShapeError, r"cannot multiply \[2, 3\] by \[2, 3\]"),
         (lambda x: ops.add(x, x.astype(int)), fs.ModelError, "one type"),
         (lambda x: ops.gather(x, np.array([2])), fs.DataError, "index 2 .*out of range"),
-        (lambda x: ops.softmax([1.0]), fs.OptionError, "softmax failed"),
+        (lambda x: ops.softmax(x, "last"), fs.OptionError, "softmax failed"),
+        (lambda x: ops.softmax([[1], []]), fs.OptionError, "inhomogeneous"),
         (lambda x: ops.relu(np.array(["a"])), fs.InputError, "cannot take <U1 for 'x'"),
         (lambda x: ops.relu(ops.Spec([2])), fs.InputError, "cannot stand for a tensor"),
         (lambda x: ops.mean(x, {0}), fs.OptionError, "neither a tensor nor hashable"),

@@ -104,6 +104,14 @@ def test_an_edit_that_breaks_a_later_layer_is_undone():
     gives(network, SQUARED @ W)
 
 
+def test_what_follows_from_a_weight_changes_with_it():
+    network = by_hand(lambda x: x @ ops.transpose(x.recorder.constant(random(50, 2))), ("n", 2))
+    (turn,) = network.find("Transpose")
+    network.rewire(turn, 0, w := random(50, 2, seed=1))
+    assert_same(turn.output.data, w.T)
+    gives(network, X @ w.T)
+
+
 def test_outputs_come_and_go():
     network = read()
     network.output("squared")

@@ -222,6 +222,9 @@ def test_a_custom_operator_is_saved_as_its_node_or_as_its_body():
     composed = fs.Operator("Twice", domain="mine", ops=lambda x: ops.relu(x) * 2)
     x = random(3, 2)
     check_saved(by_hand(composed, ("n", 2)), [x])
+    text = """<ir_version: 7, opset_import: ["": 13, "mine": 1]>
+    main (float[n, 2] x) => (float[n, 2] y) { y = mine.Twice(x) }"""
+    check_saved(fs.read(onnx.parser.parse_model(text), operators=[composed]), [x])
     model = by_hand(lambda x: own(composed(x), by=3.0), ("n", 2)).to_onnx()
     onnx.checker.check_model(model, full_check=True)
     again = fs.read(model, operators=[own])

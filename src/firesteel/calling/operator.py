@@ -29,6 +29,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # Annotations of parameters that take an array as it is: as a list of sizes, or as a number.
 _NOT_TENSORS = r"(typing\.)?Any|.*\b(int|Dim|Axes)\b.*"
+_TENSORS = r"(<class ')?([\w.]+\.)?Value('>| \| None)?"
+_LITERALS = (list, int, float, np.generic)
 
 
 @dataclass(frozen=True, init=False)
@@ -93,14 +95,21 @@ class GraphOperator(Generic[P, R]):
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
+    @cached_property
+    def _tensor_parameters(self) -> list[tuple[int, str]]:
+        """Those for which a number or a list can only mean a tensor."""
+        parameters = enumerate(self.signature.parameters.values())
+        return [(n, p.name) for n, p in parameters if re.fullmatch(_TENSORS, str(p.annotation))]
+
     @overload
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R: ...
     @overload
     def __call__(self, /, *args: Any, **keywords: Any) -> Any: ...
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if is_building():
-            return self._on_values(args, keywords)
+            return self._on_values(*self._with_arrays(args, keywords))
         try:
+            args, keywords = self._with_arrays(args, keywords)
             leaves, structure = nests.flatten_call(args, keywords)
             if (recorder := recording.recorder_of(leaves)) is not None:
                 return recorder.call(self, args, keywords)
@@ -109,6 +118,14 @@ class GraphOperator(Generic[P, R]):
             if (found := mistakes.locate(error, self.name)) is error:
                 raise
             raise found from error
+
+    def _with_arrays(self, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        for position, name in self._tensor_parameters:
+            if position < len(args) and isinstance(args[position], _LITERALS):
+                args = (*args[:position], array_of(args[position]), *args[position + 1 :])
+            elif keywords and isinstance(keywords.get(name), _LITERALS):
+                keywords[name] = array_of(keywords[name])
+        return args, keywords
 
     def _on_values(self, args: Any, keywords: dict[str, Any]) -> Any:
         """Arrays become constants, except for parameters that are declared as something else."""
@@ -128,12 +145,16 @@ class GraphOperator(Generic[P, R]):
     def infer_shapes(self, /, *args: Any, **keywords: Any) -> Any:
         """A `Spec` for each result, with no compiling. Tensors may be given as `Spec`s."""
         with mistakes.Located(self.name):
-            return _module("eager").infer_shapes(self, *nests.flatten((args, keywords)))
+            return _module("eager").infer_shapes(
+                self, *nests.flatten(self._with_arrays(args, keywords))
+            )
 
     def workspace_size(self, /, *args: Any, device: Any = None, **keywords: Any) -> int:
         """The bytes of working memory for this call. Tensors may be given as `Spec`s."""
         with mistakes.Located(self.name):
-            return _module("eager").workspace_size(self, *nests.flatten((args, keywords)), device)
+            return _module("eager").workspace_size(
+                self, *nests.flatten(self._with_arrays(args, keywords)), device
+            )
 
     def execute(
         self, /, *args: Any, out: Any, workspace: Any = None, stream: Any = None, **keywords: Any
@@ -143,8 +164,15 @@ class GraphOperator(Generic[P, R]):
         The caller must leave all the memory alone until the future is done.
         """
         with mistakes.Located(self.name):
-            leaves, structure = nests.flatten((args, keywords))
+            leaves, structure = nests.flatten(self._with_arrays(args, keywords))
             return _module("eager").execute(self, leaves, structure, out, workspace, stream)
+
+
+def array_of(literal: Any) -> np.ndarray:
+    """A number or a list as an array. Python's floats become float32."""
+    array = np.asarray(literal)
+    is_plain = array.dtype == dtypes.FLOAT64 and not hasattr(literal, "dtype")
+    return array.astype(dtypes.FLOAT32) if is_plain else array
 
 
 def adapted(array: np.ndarray, like: np.dtype | None) -> np.ndarray:

@@ -17,7 +17,9 @@ def unpacked(primitive: Primitive, *inputs: Value) -> Value | None:
     a, b = inputs
     if b.rank != 2 or b.data is not None or b.dtype != dtypes.FLOAT32:
         return None
-    is_transposed = isinstance(view := b.primitive, View) and view.index[-1] == symbolic.axes(b.shape)[0]
+    is_transposed = (
+        isinstance(view := b.primitive, View) and view.index[-1] == symbolic.axes(b.shape)[0]
+    )
     (result,) = ops.branch(
         symbolic.at_least(FEW_ROWS if is_transposed else 1, symbolic.product(a.shape[:-1])),
         lambda: [ops.reduce_sum(a[..., None, :] * ops.transpose(b), -1)],

@@ -57,7 +57,7 @@ def _boxes(recorder: Recorder) -> list[_Box]:
         return boxes[-1]
 
     def walk(graph: ir.Graph, kind: str) -> None:
-        for x in graph.inputs:
+        for x in filter(lambda x: graph is model.main or model.is_used(x), graph.inputs):
             makers[x] = add(
                 [plain(x.name), type_of(model, x)], [], "end" if kind == "layer" else kind
             )

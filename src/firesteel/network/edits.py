@@ -8,8 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from firesteel import symbolic
 from firesteel.errors import ModelError
 from firesteel.graph import Value, folding
+from firesteel.graph.primitives import Table
 from firesteel.network.model import Model, ancestors
 from firesteel.network.recorder import Recorder
 
@@ -66,7 +68,9 @@ def connect(recorder: Recorder, changes: Iterable[tuple[Slot, ir.Value | None]])
     was_edited = model.is_edited
     try:
         _assign(model, planned)
-        if not is_neutral:
+        if is_neutral:
+            _forget_contents(model, [slot.holder for slot, _ in planned])
+        else:
             model.retype()
     except BaseException:
         _assign(model, before)
@@ -81,12 +85,20 @@ def _assign(model: Model, changes: Sequence[tuple[Slot, ir.Value | None]]) -> No
 
 
 def _is_alike(model: Model, old: ir.Value | None, new: ir.Value | None) -> bool:
-    """Whether the change leaves all types and known contents after it as they are."""
+    """Whether the change leaves the types after it as they are. Small constants may be sizes."""
     if old is None or new is None:
         return False
     items = model.item(old), model.item(new)
-    if not all(
-        isinstance(x, Value) and x.data is None and folding.entries(x) is None for x in items
-    ):
+    if not all(isinstance(x, Value) for x in items) or items[0].type != items[1].type:
         return False
-    return bool(items[0].type == items[1].type)
+    is_known = any(x.data is not None or isinstance(x.primitive, Table) for x in items)
+    return not is_known or symbolic.hint(items[0].size) > folding.MAX_TABLE
+
+
+def _forget_contents(model: Model, holders: list[Any]) -> None:
+    """Drop what was folded from constants that these no longer read."""
+    while holders:
+        for value in holders.pop().outputs:
+            if value.producer() and getattr(model.values.get(value), "data", None) is not None:
+                del model.values[value]
+                holders += value.consumers()

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from firesteel import dtypes, ops, symbolic
 from firesteel.calling import GraphOperator, nests, recording
 from firesteel.calling.mistakes import user_line
-from firesteel.calling.operator import adapted
+from firesteel.calling.operator import adapted, array_of
 from firesteel.errors import ModelError, OptionError, ShapeError
 from firesteel.graph import Source, Value, builder, layer
 from firesteel.importers.onnx.registry import supported
@@ -43,9 +43,8 @@ class Recorder:
     def constant(self, data: Any, dtype: Any = None, name: str | None = None) -> Tensor:
         if isinstance(data, Value) and data.data is not None:
             data, name = data.data, name or data.name or None
-        array = np.asarray(as_tensor(data, "the constant"))
-        if dtype is None and array.dtype == dtypes.FLOAT64 and not hasattr(data, "dtype"):
-            dtype = dtypes.FLOAT32
+        is_literal = dtype is None and isinstance(data, list | tuple | float)
+        array = array_of(data) if is_literal else np.asarray(as_tensor(data, "the constant"))
         wanted = supported(array.dtype.newbyteorder("=") if dtype is None else dtypes.of(dtype))
         if wanted.kind in "OSUT":
             raise OptionError(f"a constant must be made of numbers, not {data!r}")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from firesteel import dtypes, symbolic
 from firesteel.errors import ModelError, OptionError
 from firesteel.graph import Value, builder
@@ -79,10 +81,10 @@ def scatter_along_axis(x: Value, indices: Value, updates: Value, axis: int) -> V
 
 def subscript(x: Value, key: Any) -> Value:
     """`x[key]`, for sizes, slices, None and an ellipsis, or for one tensor of indices."""
-    if isinstance(key, Value):
-        return gather(x, key)
+    if isinstance(key, Value | list | np.ndarray):
+        return gather(x, key if isinstance(key, Value) else builder.constant(key))
     for item in key if isinstance(key, tuple) else [key]:
-        if isinstance(item, Value | list):
+        if isinstance(item, Value | list | np.ndarray):
             raise OptionError("a tensor of indices must be the whole subscript: use `ops.gather`")
     return views.subscript(x, key)
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from firesteel import dtypes
 from firesteel.calling import nests
 from firesteel.calling.mistakes import Located
-from firesteel.calling.operator import is_building
+from firesteel.calling.operator import array_of, is_building
 from firesteel.calling.recording import Step, recorder_of
 from firesteel.errors import ModelError, ShapeError
 from firesteel.graph import Value, constant
@@ -45,9 +44,7 @@ def _value(x: Any) -> Value:
 
 def _tensor(x: Any) -> Any:
     """A Python number as an array, and anything else as it is."""
-    if not isinstance(x, bool | int | float | np.generic):
-        return x
-    return np.asarray(x, dtypes.FLOAT32 if type(x) is float else None)
+    return array_of(x) if isinstance(x, int | float | np.generic) else x
 
 
 def _several(results: Any) -> list[Any]:

@@ -33,7 +33,7 @@ class _Saver:
             raise ModelError("the network has no outputs. Give it one with `output`")
         self.model, self.lowered = model, model.lower()
         self.writer = Writer(model.taken)
-        self.upgrades = model.opset < OPSET and any(map(calls.call_of, model.layers))
+        self.upgrades = model.opset < OPSET and any(map(self._is_composed, model.layers))
         self.expansions: dict[str, list[onnx.NodeProto]] = {}
         self.renamed: dict[ir.Value, str] = {}
         for name, value in zip(model.output_names, model.main.outputs, strict=True):
@@ -102,7 +102,7 @@ class _Saver:
                 domain=domain or None,
                 overload=node.overload or None,
             )
-            if calls.call_of(node) or (self.upgrades and self._is_withdrawn(node)):
+            if self._is_composed(node) or (self.upgrades and self._is_withdrawn(node)):
                 self._expand(node)
                 new.domain = calls.DOMAIN
                 made = zip(new.output, map(self.item, node.outputs), strict=True)
@@ -111,6 +111,11 @@ class _Saver:
                 new.attribute.extend(map(self._attribute, node.attributes.values()))
             proto.node.append(new)
             self._declare(node.outputs)
+
+    def _is_composed(self, node: ir.Node) -> bool:
+        """Whether it is hand-made, or bound to an operator whose body any runtime can run."""
+        bound = self.model.converter._own_operator(node)
+        return bool(calls.call_of(node) or (bound and bound.ops))
 
     def _is_withdrawn(self, node: ir.Node) -> bool:
         """Whether ONNX once had this operator, and cannot convert it to the new opset."""
