@@ -193,10 +193,14 @@ def inputs(name: str, case: str | None = None) -> Inputs:
     return cases[case or next(iter(cases))]()
 
 
+def cache_path(filename: str) -> Path:
+    cache = Path(os.environ.get("FIRESTEEL_MODEL_CACHE") or "~/.cache/firesteel/models")
+    return cache.expanduser().absolute() / filename
+
+
 def fetch(name: str, source: Path | None = None) -> Path:
     """Return the path of a model's ONNX file, first putting it in the cache if it is missing."""
-    cache = Path(os.environ.get("FIRESTEEL_MODEL_CACHE") or "~/.cache/firesteel/models")
-    path = cache.expanduser().absolute() / f"{name}.onnx"
+    path = cache_path(f"{name}.onnx")
     if not path.exists():
         write = (MODELS | _UNTIMED)[name].write or partial(
             shutil.copyfile, _supplied(path.name, source)

@@ -160,7 +160,7 @@ class Placement:
             if profiler := tracing.profiler:
                 stack.enter_context(profiler.watching(context))
             context.run(tensors, results)
-            for n, spec in enumerate(self.outputs):
+            for n, spec in enumerate(self.outputs if self._has_objects else ()):
                 if spec.dtype.hasobject:
                     results[n] = _unboxed(host.from_handles(results[n]))
         copies = {n: x for n, x in destinations.items() if x is not results[n]}
@@ -184,9 +184,10 @@ class Placement:
         for name, value in out.items():
             if (n := self._output_numbers.get(name)) is None:
                 raise InputError(f"there is no output {name!r}. They are: {self._output_names}")
-            if conversions.is_boxed(self.outputs[n]):
+            if self._has_objects and conversions.is_boxed(self.outputs[n]):
                 raise InputError(f"output {name!r} is an object, so `out` cannot hold it")
-            found[n] = buffer.as_destination(value, f"out[{name!r}]")
+            is_ready = type(value) is np.ndarray and value.flags.writeable
+            found[n] = value if is_ready else buffer.as_destination(value, f"out[{name!r}]")
         return found
 
     def _check_fit(self, n: int, destination: Tensor, shape: Sequence[int]) -> None:
@@ -201,16 +202,21 @@ class Placement:
         self, context: Context, tensors: Sequence[Tensor], destinations: Mapping[int, Tensor]
     ) -> dict[int, Tensor]:
         """The destinations that kernels can write directly. The others get a copy afterwards."""
-        spans, written = list(map(_span, tensors)), {n: _span(x) for n, x in destinations.items()}
-        updated = {k for n, k in context.program.updates if written.get(n) == spans[k]}
-        shared = _shared([*(x for k, x in enumerate(spans) if k not in updated), *written.values()])
+        written, read = {n: _span(x) for n, x in destinations.items()}, dict(enumerate(tensors))
+        for n, k in context.program.updates:
+            if k in read and n in written:
+                if read[k] is destinations[n] or _span(read[k]) == written[n]:
+                    del read[k]  # The plan reads it only before it writes that output.
+        shared = _shared([*map(_span, read.values()), *written.values()])
         direct = {}
         for n, tensor in destinations.items():
             if (shape := context.output_shapes[n]) is not None:
                 self._check_fit(n, tensor, shape)
-                is_near = not isinstance(tensor, Buffer) or tensor.device == self.device
-                is_plain = buffer.extent(tensor).flags.c_contiguous and not tensor.dtype.hasobject
-                if is_near and is_plain and written[n] not in shared:
+                if isinstance(tensor, Buffer):
+                    is_plain = tensor.device == self.device
+                else:
+                    is_plain = tensor.flags.c_contiguous and not tensor.dtype.hasobject
+                if is_plain and written[n] not in shared:
                     direct[n] = tensor
         return direct
 

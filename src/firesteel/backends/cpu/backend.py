@@ -112,7 +112,8 @@ class CpuBackend:
         return graph
 
     def lower(self, graph: Graph) -> Graph:
-        return rewrite(graph, lowering.rules(self.target, self.choices))
+        rules = lowering.rules(self.target, self.choices)
+        return rewrite(graph, [*rules, block_product.tied_tables(graph, self.target)])
 
     def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
         target = self.target
