@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,19 +30,36 @@ class Transform:
 
     outputs: int
     taps: int
-    is_whole: bool = (
-        False  # Its matrices hold integers, and the outputs are `gain` times too large.
-    )
+    # Whether its matrices hold integers, and the outputs are `gain` times too large.
+    is_whole: bool = False
+    stride: int = 1
 
     @property
     def inputs(self) -> int:
-        return self.outputs + self.taps - 1
+        return (self.outputs - 1) * self.stride + self.taps
+
+    @property
+    def phases(self) -> list[Transform]:
+        """With a stride, it is the sum of these, each on every so many inputs and taps."""
+        counts = (len(range(first, self.taps, self.stride)) for first in range(self.stride))
+        return [Transform(self.outputs, taps) for taps in counts]
+
+    @property
+    def filters(self) -> list[int]:
+        """The row of `for_filters` that each product takes. A lone tap serves every output."""
+        if self.stride == 1:
+            return [0] * self.inputs if self.taps == 1 else list(range(self.inputs))
+        rows: list[int] = []
+        for phase in self.phases:
+            rows += [max(rows, default=-1) + 1 + row for row in phase.filters]
+        return rows
 
     @property
     def witnesses(self) -> list[int]:
         """A few inputs, of which every output sees at least one. There are two if there can be,
         since the only one could itself be the outlier."""
-        seen = {min(n, self.outputs - 1) for n in range(self.taps - 1, self.inputs, self.taps)}
+        last, step = (self.outputs - 1) * self.stride, -(-self.taps // self.stride) * self.stride
+        seen = {min(n, last) for n in range(self.taps - 1, self.inputs, step)}
         return sorted(seen | {min(min(seen) + 1, self.inputs - 1)} if len(seen) == 1 else seen)
 
     @property
@@ -57,6 +75,11 @@ class Transform:
 
     @property
     def for_filters(self) -> np.ndarray:
+        if self.stride > 1:
+            picks = (np.eye(self.taps)[first :: self.stride] for first in range(self.stride))
+            return np.vstack([p.for_filters @ x for p, x in zip(self.phases, picks, strict=True)])
+        if self.taps == 1:
+            return np.ones((1, 1))
         divisors = [*(self._divisors / self.gain), 1.0]
         matrix = self._powers(self.taps) / np.array(divisors)[:, None]
         return np.rint(matrix) if self.is_whole else matrix
@@ -81,9 +104,15 @@ class Transform:
         return np.vstack([finite, np.eye(count)[-1]])
 
 
-def choices(taps: int, most_inputs: int, is_whole: bool) -> list[Transform]:
-    sizes = [n for n in _POINTS if taps < n <= most_inputs] if taps > 1 else [1]
-    return [Transform(n - taps + 1, taps, is_whole) for n in sizes]
+def choices(taps: int, stride: int, most_inputs: int, is_whole: bool) -> list[Transform]:
+    """Those with no more than this many inputs in a phase."""
+    if taps == 1:
+        return [Transform(1, 1, is_whole)]
+    longest = -(-taps // stride)
+    sizes = [n for n in _POINTS if 1 < longest < n <= most_inputs]
+    found = [Transform(n - longest + 1, taps, is_whole, stride) for n in sizes]
+    has_points = (all(p.taps == 1 or p.inputs in _POINTS for p in x.phases) for x in found)
+    return [] if is_whole and stride > 1 else list(itertools.compress(found, has_points))
 
 
 def _combine(weights: Sequence[float], values: Sequence[Number]) -> Number:
@@ -100,7 +129,13 @@ def _combine(weights: Sequence[float], values: Sequence[Number]) -> Number:
 
 def forward(transform: Transform, values: Sequence[Number]) -> list[Number]:
     """Transform inputs. The rows for two opposite points share their even and odd halves."""
-    first, *paired, last = [*transform.for_inputs] * (2 if transform.inputs == 1 else 1)
+    if (stride := transform.stride) > 1:
+        return [
+            x for n, part in enumerate(transform.phases) for x in forward(part, values[n::stride])
+        ]
+    if transform.taps == 1:
+        return list(values)
+    first, *paired, last = transform.for_inputs
     results = [_combine(first, values)]
     for plus, minus in zip(paired[::2], paired[1::2], strict=True):
         even = _combine((plus + minus) / 2, values)
@@ -108,12 +143,16 @@ def forward(transform: Transform, values: Sequence[Number]) -> list[Number]:
         scale = odd[np.flatnonzero(odd)[-1]]
         rest = _combine(odd / scale, values)
         results += [_combine((1, sign * scale), (even, rest)) for sign in (1, -1)]
-    return results if transform.inputs == 1 else [*results, _combine(last, values)]
+    return [*results, _combine(last, values)]
 
 
 def backward(transform: Transform, values: Sequence[Number]) -> list[Number]:
     """Transform products into outputs. Even ones need a pair's sum, and odd ones its difference."""
-    if transform.inputs == 1:
+    if transform.stride > 1:
+        rest = iter(values)
+        parts = [backward(x, list(itertools.islice(rest, x.inputs))) for x in transform.phases]
+        return [functools.reduce(Number.__add__, same) for same in zip(*parts, strict=True)]
+    if transform.taps == 1:
         return list(values)
     pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
     halves = [a + b for a, b in pairs], [a - b for a, b in pairs]

@@ -27,6 +27,8 @@ Transforms: TypeAlias = tuple[Transform, ...]
 
 LARGEST_WEIGHT = 2.0**20
 _FEW_CHANNELS = 128
+# With more, a block of transformed inputs is far larger than the second-level cache.
+_MOST_POINTS = 64
 # For the cost model: the cycles that a transform takes for one vector at one point.
 _TRANSFORM_CYCLES = 4
 
@@ -67,8 +69,11 @@ class WinogradConv(Primitive):
         return functools.reduce(np.kron, (transform.for_filters for transform in self.transforms))
 
     @property
-    def points(self) -> int:
-        return math.prod(transform.inputs for transform in self.transforms)
+    def filters(self) -> list[int]:
+        """For each point, the row of `for_filters` that it takes."""
+        rows = [transform.filters for transform in self.transforms]
+        counts = [max(some) + 1 for some in rows]
+        return [int(symbolic.flatten(at, counts)) for at in itertools.product(*rows)]
 
 
 def choose(
@@ -77,9 +82,8 @@ def choose(
     """The fewest cycles that each group of a convolution can take, for an input like this, and the
     transforms for that, or None if the direct one is the cheapest. The direct one multiplies with
     `plain`, and the others with `dot`, if there is one."""
-    applies = (
-        dot is not None and len(conv.windows) <= 2 and all(w.stride == 1 for w in conv.windows)
-    )
+    is_regular = all(1 in (w.stride, w.dilation) for w in conv.windows)
+    applies = dot is not None and len(conv.windows) <= 2 and is_regular
     other = dot or plain
     tile = microkernel.choose(target, filters // conv.groups, dot=other)
     channels, is_whole = int(shape[1]) // conv.groups, other.sums != FLOAT32
@@ -91,7 +95,8 @@ def choose(
         points = math.prod(transform.inputs for transform in transforms)
         own = plain if transforms is direct else other
         products = patches * channels * filters / (2 * tile.lanes * own.speed)
-        traffic = channels * filters * own.right.itemsize / target.memory_bytes
+        stored = math.prod(len(set(transform.filters)) for transform in transforms) / points
+        traffic = stored * channels * filters * own.right.itemsize / target.memory_bytes
         vectors = channels / math.gcd(channels, tile.lanes) + filters / tile.lanes
         changing = 0 if transforms is direct else patches * vectors * _TRANSFORM_CYCLES
         return points * (math.hypot(products, traffic) + changing)
@@ -100,9 +105,10 @@ def choose(
     sizes = [window.size for window in conv.windows if window.size > 1]
     longest = 8 if len(sizes) == 1 and sizes[0] > 3 and channels <= _FEW_CHANNELS else 6
     longest = 6 if is_whole else longest
-    options = itertools.product(
-        *(toom_cook.choices(w.size, longest, is_whole) for w in conv.windows)
+    every = itertools.product(
+        *(toom_cook.choices(w.size, w.stride, longest, is_whole) for w in conv.windows)
     )
+    options = (x for x in every if 1 < math.prod(t.inputs for t in x) <= _MOST_POINTS)
     best = min([direct, *(options if applies and channels % 4 == 0 else ())], key=cycles)
     return cycles(best), None if best is direct else best
 
@@ -138,7 +144,7 @@ def lower(
     if transformed.data is None:  # It is too large to fold.
         transformed = lower_matmul(left, by_tap, target, FMA)
     transformed = ops.cast(ops.cast(transformed, dot.sums), dot.right)
-    shape = (conv.groups, -1, primitive.points, channels, tile.width)
+    shape = (conv.groups, -1, len(matrix), channels, tile.width)
     plain = [ops.cast(packed, dot.right)] if dot.sums == FLOAT32 else []
     return emit(primitive, x, ops.reshape(transformed, shape), *plain)
 

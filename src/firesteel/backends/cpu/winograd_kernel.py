@@ -14,9 +14,10 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from firesteel import lang, symbolic
 from firesteel.backends.cpu import arithmetic, microkernel, toom_cook
@@ -74,11 +75,10 @@ class _Generator:
         primitive = spec.primitive
         assert isinstance(primitive, WinogradConv)
         self.x, self.filters_in, *self.direct = (x for x in spec.operands if isinstance(x, Strided))
-        self.scope, self.transforms, self.points = (
-            Scope(target),
-            primitive.transforms,
-            primitive.points,
-        )
+        self.scope, self.transforms = Scope(target), primitive.transforms
+        # Points that share their filters are multiplied one after the other.
+        self.filter_rows, self.points = sorted(primitive.filters), len(primitive.filters)
+        self.slots = np.argsort(np.argsort(primitive.filters, stable=True)).tolist()
         self.tile, self.windows = primitive.direct.tile, primitive.direct.conv.windows
         self.groups = primitive.direct.conv.groups
         self.group = symbolic.index("group", self.groups)
@@ -99,7 +99,7 @@ class _Generator:
         self.epilogue = Epilogue(spec, position, column, self.tile.lanes)
 
         dot, self.fill = self.tile.dot, primitive.direct.fill
-        size = dot.right.itemsize * self.points * self.channels * self.filters
+        size = dot.right.itemsize * len(set(self.filter_rows)) * self.channels * self.filters
         is_resident = size <= RESIDENT_BYTES
         self.block_tiles = max(
             (_FEW_PATCHES if is_resident else _BLOCK_PATCHES) // self.tile.rows, 1
@@ -186,7 +186,7 @@ class _Generator:
                 return x
 
             def write(n: int, x: Number) -> None:
-                result.store(n * self.input_stride, x)
+                result.store(self.slots[n] * self.input_stride, x)
 
             _separably(toom_cook.forward, self.transforms, read, write)
         tops = [lang.across(lang.maximum, largest[n]) for n in unroll(largest.shape[0])]
@@ -202,8 +202,10 @@ class _Generator:
     def _multiply(self, filters: Pointer, count: Number) -> None:
         tile, size = self.tile, self.channels * self.tile.width
         heights = tile.heights(self.patches)
+        offsets = lang.local(INT64, self.points)
+        offsets.store(0, lang.number([row * size for row in self.filter_rows]))
         for point in range(self.points):
-            weights, share, top = filters + point * size, 0, lang.number(0)
+            weights, share, top = filters + offsets[point], 0, lang.number(0)
             while top < count:
                 height = tile.next_height(count - top)
                 left = self.inputs + (point * self.input_stride + top * self.channels)
@@ -243,7 +245,7 @@ class _Generator:
             _separably(
                 toom_cook.backward,
                 self.transforms,
-                lambda n: products.load(n * self.product_stride, lanes),
+                lambda n: products.load(self.slots[n] * self.product_stride, lanes),
                 lambda n, x: self.outputs.store(n * width + column, scaled(x)),
             )
 
@@ -284,10 +286,9 @@ class _Generator:
             symbolic.index("output", math.prod(outputs)),
             symbolic.index("tap", math.prod(taps)),
         )
-        under = map(
-            operator.add, symbolic.unflatten(output, outputs), symbolic.unflatten(tap, taps)
-        )
-        pixel = symbolic.flatten(list(under), inputs)
+        places = symbolic.unflatten(output, outputs), symbolic.unflatten(tap, taps)
+        under = [at * w.stride + t for w, at, t in zip(self.windows, *places, strict=True)]
+        pixel = symbolic.flatten(under, inputs)
         for n in range(math.prod(outputs)):
             for column in range(0, tile.width, tile.lanes):
                 total = lang.splat(0.0, tile.lanes)
@@ -321,7 +322,7 @@ class _WholeGenerator(_Generator):
                 lambda n: lang.cast(
                     lang.pointer(self.pixels[n], self.x.dtype).load(channel, lanes), INT16
                 ),
-                lambda n, x: result.store(n * self.input_stride, x),
+                lambda n, x: result.store(self.slots[n] * self.input_stride, x),
             )
 
     def _outputs(self, scope: Scope, row: Any, panel: Dim) -> None:
