@@ -148,6 +148,7 @@ def test_a_tensor_cannot_leave_its_branch():
         (lambda x, i: x @ x, fs.ShapeError, r"cannot multiply \[2, 3\] by \[2, 3\]"),
         (lambda x, i: x + i, fs.ModelError, "one type, not float32 and int64"),
         (lambda x, i: i * 0.5, fs.ModelError, "0.5 is not an integer"),
+        (lambda x, i: i * np.array(0.5), fs.ModelError, "one type, not int64 and float64"),
         (lambda x, i: x + np.ones(4), fs.ShapeError, "cannot broadcast"),
         (lambda x, i: ops.softmax(x, 2), fs.ShapeError, "no axis 2"),
         (lambda x, i: ops.relu(x, 1), fs.OptionError, "relu failed.*1 positional"),

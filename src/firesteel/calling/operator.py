@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
@@ -133,8 +133,7 @@ class GraphOperator(Generic[P, R]):
         if not any(isinstance(leaf, np.ndarray) for leaf in leaves):
             return self.function(*args, **keywords)
         constant, bound = _module("graph.builder").constant, self.signature.bind(*args, **keywords)
-        typed = (x for x in leaves if not isinstance(x, np.ndarray) and hasattr(x, "dtype"))
-        like = next((x.dtype for x in typed), None)
+        like = float_among(x for x in leaves if not isinstance(x, np.ndarray))
         for name, argument in bound.arguments.items():
             if not re.fullmatch(_NOT_TENSORS, str(self.signature.parameters[name].annotation)):
                 own, structure = nests.flatten(argument)
@@ -173,6 +172,12 @@ def array_of(literal: Any) -> np.ndarray:
     array = np.asarray(literal)
     is_plain = array.dtype == dtypes.FLOAT64 and not hasattr(literal, "dtype")
     return array.astype(dtypes.FLOAT32) if is_plain else array
+
+
+def float_among(tensors: Iterable[Any]) -> np.dtype | None:
+    """The first floating-point type that one of these has."""
+    types = (x.dtype for x in tensors if hasattr(x, "dtype"))
+    return next(filter(dtypes.is_float, types), None)
 
 
 def adapted(array: np.ndarray, like: np.dtype | None) -> np.ndarray:

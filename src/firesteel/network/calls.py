@@ -95,7 +95,7 @@ class Call:
         args, keywords = self.arguments_for(inputs)
         bound = self.operator.signature.bind(*args, **keywords)
         bound.apply_defaults()
-        found = {}
+        found: dict[str, Any] = {}
         for name, parameter in self.operator.signature.parameters.items():
             argument = bound.arguments[name]
             found |= argument if parameter.kind == parameter.VAR_KEYWORD else {name: argument}

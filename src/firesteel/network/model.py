@@ -71,7 +71,7 @@ class Model:
         self.owners = {body: node for node in nodes for body in bodies(node)}
         self.parents: dict[ir.Graph, Any] = {body: n.graph for body, n in self.owners.items()}
         graphs = [self.main, *self.parents]
-        named = [*nodes, *(x for node in nodes for x in node.outputs)]
+        named: list[Any] = [*nodes, *(x for node in nodes for x in node.outputs)]
         named += [x for graph in graphs for x in (*graph.inputs, *graph.initializers.values())]
         self.taken = {each.name for each in named}
         self._counts: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))

@@ -61,7 +61,7 @@ class Network(graphs.Network):
         """The network for an importer's result, after these passes."""
         network = cls()
         network._imported, network.metadata = imported, imported.metadata
-        for each in [passes] if callable(passes) else passes:
+        for each in [passes] if callable(passes) else passes or ():
             with Located(f"the pass {getattr(each, '__name__', each)}"):
                 each(network)
         return network
@@ -91,7 +91,7 @@ class Network(graphs.Network):
         return self._model.lowered
 
     @property
-    def origin(self) -> Any:  # type: ignore[override]
+    def origin(self) -> Any:
         return self._as_read.origin if self._as_read else None
 
     @property

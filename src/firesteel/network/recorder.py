@@ -13,7 +13,7 @@ import onnx_ir as ir
 from firesteel import dtypes, ops, symbolic
 from firesteel.calling import GraphOperator, nests, recording
 from firesteel.calling.mistakes import user_line
-from firesteel.calling.operator import adapted, array_of
+from firesteel.calling.operator import adapted, array_of, float_among
 from firesteel.errors import ModelError, OptionError, ShapeError
 from firesteel.graph import Source, Value, builder, layer
 from firesteel.importers.onnx.registry import supported
@@ -94,7 +94,7 @@ class Recorder:
         if calls.has_one_type(operator):
             args = self._of_one_type(args)
         leaves, structure = nests.flatten((args, keywords))
-        like = next((x.dtype for x in leaves if isinstance(x, Tensor)), None)
+        like = self._float_among(leaves)
         leaves = [x if isinstance(x, Expr) else self.own(x, like) for x in leaves]
         if operator.inline:
             given = (x if isinstance(x, Expr) else self.tensor(x) for x in leaves)
@@ -127,11 +127,21 @@ class Recorder:
     def _of_one_type(self, args: Sequence[Any]) -> Sequence[Any]:
         """Numbers as constants, which a rewrite then finds as it does in an imported network."""
         like = next((Value(x.dtype, ()) for x in args if isinstance(x, Tensor)), None)
-        plain = (int, float, np.generic, np.ndarray)
         if like is None:
             return args
+
+        def gives_way(x: Any) -> bool:
+            if isinstance(x, np.generic | np.ndarray):
+                return dtypes.is_float(like.dtype) or np.can_cast(x.dtype, like.dtype)
+            return isinstance(x, int | float)
+
         with self.model.scratch():
-            return [of_one_type(like, x)[1] if isinstance(x, plain) else x for x in args]
+            return [of_one_type(like, x)[1] if gives_way(x) else x for x in args]
+
+    def _float_among(self, items: Sequence[Any]) -> np.dtype | None:
+        return float_among(
+            self.model.item(x.value) for x in items if isinstance(x, Tensor) and x.recorder is self
+        )
 
     def _having(self, size: Symbol, near: Sequence[ir.Value]) -> tuple[ir.Value, int]:
         """A tensor and its axis of this size."""
@@ -146,14 +156,7 @@ class Recorder:
         self, operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any], **options: Any
     ) -> list[Tensor]:
         """Add a layer that is an ONNX node."""
-        like = next(
-            (
-                x.dtype
-                for x in inputs
-                if isinstance(x, Tensor) and isinstance(self.model.item(x.value), Value)
-            ),
-            None,
-        )
+        like = self._float_among(inputs)
         values = [None if x is None else self.own(x, like) for x in inputs]
         stem, graph = self._prefix + operator.lower(), self._place(values)
         for value in filter(None, values):

@@ -60,7 +60,9 @@ class _Saver:
         model, writer = self.model, self.writer
         proto = helper.make_graph([], model.main.name or "network", [], [])
         self._nodes(model.main, proto)
-        free = {n: str(n) for x in model.inputs.values() for n in x.shape if not isinstance(n, int)}
+        free: dict[Any, str] = {
+            n: str(n) for x in model.inputs.values() for n in x.shape if not isinstance(n, int)
+        }
 
         def info(name: str, declared: ir.Value, x: Value) -> onnx.ValueInfoProto:
             if isinstance(self.item(declared), Value):
@@ -93,15 +95,9 @@ class _Saver:
     def _nodes(self, graph: ir.Graph, proto: onnx.GraphProto) -> None:
         self._declare(graph.inputs)
         for node in filter(self.model.live.__contains__, graph):
-            ends = (list(map(self.name, side)) for side in (node.inputs, node.outputs))
-            domain = schemas.domain(node.domain)
-            new = helper.make_node(
-                node.op_type,
-                *ends,
-                node.name,
-                domain=domain or None,
-                overload=node.overload or None,
-            )
+            inputs, outputs = (list(map(self.name, side)) for side in (node.inputs, node.outputs))
+            domain, overload = schemas.domain(node.domain) or None, node.overload or None
+            new = helper.make_node(node.op_type, inputs, outputs, node.name, None, domain, overload)
             if self._is_composed(node) or (self.upgrades and self._is_withdrawn(node)):
                 self._expand(node)
                 new.domain = calls.DOMAIN

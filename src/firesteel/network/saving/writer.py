@@ -134,9 +134,8 @@ class Writer:
             return self._call(dim, ranges)
         total = ""
         for monomial, scale in dim.terms.items():
-            term, *factors = (
-                self.size(x, ranges) for x in (*monomial, *[scale] * (scale != 1 or not monomial))
-            )
+            parts: list[Dim] = [*monomial] if monomial and scale == 1 else [*monomial, scale]
+            term, *factors = (self.size(x, ranges) for x in parts)
             for factor in factors:
                 term = self.add("Mul", term, factor)
             total = self.add("Add", total, term) if total else term
