@@ -57,8 +57,8 @@ class Report:
 
     @property
     def growth(self) -> int:
-        """The first fifth warms the allocators up."""
-        return max(self.resident[1:]) - self.resident[1]
+        """From the lowest point, once the first fifth has warmed the allocators up, to the end."""
+        return min(self.resident[-2:]) - min(self.resident[1:])
 
 
 def request(kind: str, number: int) -> tuple[bytes, list[int]]:
