@@ -54,6 +54,9 @@ def elements_and_views(torch, functional, x):
     filled = torch.zeros(5, 6).t().copy_(x[0, 0, 0, :5])
     return [
         filled.t().view(-1),
+        x.diagonal_scatter(-x.diagonal(1, 3, 1), 1, 3, 1),
+        x.mT.as_strided_scatter(x[0, 0, :2, :3], (2, 3), (7, 2), 1),
+        (x.double() * 0.1 - x.double() / 10) * 1e6,
         (x > 1) + (x[0, 0, 0, 0] < 0),
         torch.fmax(x.log(), x[0]) + torch.fmin(x[0], x.log()),
         x.squeeze(1) + 1,

@@ -47,6 +47,13 @@ def test_a_module_is_read_for_inference_and_left_as_it_was(torch):
         engine.run(torch.randn(5, 3, 8, 8))
 
 
+def test_a_recurrent_layer_takes_any_length(torch):
+    model, x = torch.nn.LSTM(4, 6, batch_first=True, bidirectional=True), torch.randn(3, 7, 4)
+    engine = fs.build(model, example_inputs=x[:1, :4], shapes={"input": ("batch", "steps", 4)})
+    y, (h, c) = model(x)
+    same(engine, x, y, h, c)
+
+
 def test_names_of_nested_inputs_and_outputs(torch):
     def function(x, states, scale, mask=None):
         return {"total": x + states[1] * scale, "parts": [x, states[0] - x], "none": mask}

@@ -58,6 +58,28 @@ def test_inputs_that_are_changed_in_place(torch):
     agree(torch, function, (torch.randn(3, 4), torch.randn(3, 2)))
 
 
+def test_inputs_that_overlap(torch):
+    def function(a, b):
+        return a.add_(1).sum() + b
+
+    x, y = torch.arange(6.0), torch.arange(6.0)
+    result = torch.compile(function, backend="firesteel")(x[:4], x[2:])
+    torch.testing.assert_close((result, x), (function(y[:4], y[2:]), y))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_layers_that_pytorch_takes_without_gradients(torch, norm_first):
+    layer = torch.nn.TransformerEncoderLayer(
+        8, 2, 16, batch_first=True, norm_first=norm_first
+    ).eval()
+    x, ahead = torch.randn(2, 5, 8), torch.ones(5, 5).triu(1).bool()
+
+    def function(x, padding):
+        return layer(x, src_key_padding_mask=padding), layer(x, ahead), layer.self_attn(x, x, x)
+
+    agree(torch, function, (x, ahead[2:4]))
+
+
 def test_buffers_that_the_model_changes(torch, engines):
     eager = torch.nn.BatchNorm1d(4).train()
     model = copy.deepcopy(eager)

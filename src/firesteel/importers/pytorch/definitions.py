@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from firesteel.errors import UnsupportedError
+from firesteel.importers.pytorch import layouts
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Definition = Callable[..., Any]
@@ -37,14 +38,33 @@ def _defines(*targets: Any) -> Callable[[Definition], Definition]:
 @_defines(aten.copy.default)
 def _copy(_: Any, x: Any, source: Any, non_blocking: bool = False) -> Any:
     """It broadcasts, and its result has the strides of `x`, which later views rely on."""
-    order = sorted(range(x.ndim), key=lambda axis: -optimization_hint(x.stride(axis)))
-    dense = (
-        source.to(x.dtype)
-        .expand(x.shape)
-        .permute(order)
-        .clone(memory_format=torch.contiguous_format)
-    )
-    return dense.permute([order.index(axis) for axis in range(x.ndim)])
+    order = layouts.memory_order(x) or list(range(x.ndim))
+    spread = source.to(x.dtype).expand(x.shape).permute(order)
+    return spread.clone(memory_format=torch.contiguous_format).permute(layouts.inverse(order))
+
+
+@_defines(aten.as_strided_scatter.default)
+def _scatter_strided(
+    _: Any, x: Any, source: Any, size: Any, stride: Any, storage_offset: Any = None
+) -> Any:
+    """This is how a trace writes to one of two inputs that overlap."""
+    order = layouts.dense_order(x)
+    memory = x.permute(order)
+    places = torch.arange(x.numel(), device=x.device).as_strided(size, stride, storage_offset)
+    changed = memory.flatten().index_put([places.flatten()], source.flatten())
+    return changed.view(memory.shape).permute(layouts.inverse(order))
+
+
+@_defines(aten.diagonal_scatter.default)
+def _scatter_diagonal(
+    _: Any, x: Any, source: Any, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Any:
+    chosen = torch.diag_embed(torch.ones_like(source, dtype=torch.bool), offset, dim1, dim2)
+    placed = torch.diag_embed(source, offset, dim1, dim2)
+    # Those are square, and `x` need not be.
+    sides = [n for have, need in zip(placed.shape, x.shape, strict=True) for n in (need - have, 0)]
+    chosen, placed = (torch.constant_pad_nd(each, sides[::-1]) for each in (chosen, placed))
+    return torch.where(chosen, placed, x)
 
 
 @_defines(aten.squeeze.dim)
@@ -177,3 +197,56 @@ def _embedding_bag(
         0, bags[:, None].expand_as(rows), rows, reduce, include_self=False
     )
     return pooled[:count], bags, starts.clone(), starts.clone()
+
+
+@_defines(aten._native_multi_head_attention.default)
+def _fused_attention(
+    _: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    width: int,
+    heads: int,
+    weight: Any,
+    bias: Any,
+    out_weight: Any,
+    out_bias: Any,
+    mask: Any = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> Any:
+    """What `nn.MultiheadAttention` calls where no gradient is needed."""
+    q, k, v = (
+        aten.linear(x, w, b).unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        for x, w, b in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
+    )
+    scores = q @ k.mT * (width // heads) ** -0.5
+    if mask is not None:
+        is_padding = mask_type == 1 and mask.ndim == 2
+        scores = scores.masked_fill((mask[:, None, None] if is_padding else mask).bool(), -math.inf)
+    weights = scores.softmax(-1)
+    y = aten.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return y, weights.mean(1) if average_attn_weights else weights
+
+
+@_defines(aten._transformer_encoder_layer_fwd.default)
+def _fused_encoder_layer(_: Any, x: Any, width: int, heads: int, *rest: Any) -> Any:
+    """The same for `nn.TransformerEncoderLayer`."""
+    projections, (use_gelu, norm_first, epsilon), norms = rest[:4], rest[4:7], rest[7:11]
+    dense, (mask, mask_type) = rest[11:15], (*rest[15:], None, None)[:2]
+
+    def attend(x: Any) -> Any:
+        operands = (x, x, x, width, heads, *projections, mask)
+        return _fused_attention(None, *operands, mask_type=mask_type)[0]
+
+    def feed_forward(x: Any) -> Any:
+        hidden = aten.linear(x, *dense[:2])
+        return aten.linear(aten.gelu(hidden) if use_gelu else hidden.relu(), *dense[2:])
+
+    for block, (scale, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        norm = partial(
+            torch.layer_norm, normalized_shape=[width], weight=scale, bias=bias, eps=epsilon
+        )
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, optimization_hint
 
 from firesteel.errors import UnsupportedError
 
 aten = torch.ops.aten
+_ON_A_SLICE = "the model calls as_strided on a slice. Call .clone() on the slice first"
 
 
 def memory_order(tensor: Any) -> list[int] | None:
@@ -21,6 +22,18 @@ def memory_order(tensor: Any) -> list[int] | None:
             return None
         step *= sizes[axis]
     return order
+
+
+def dense_order(tensor: Any) -> list[int]:
+    """The same, for a tensor that must fill its memory from the start."""
+    order = memory_order(tensor)
+    if order is None or tensor.storage_offset() != 0:
+        raise UnsupportedError(_ON_A_SLICE)
+    return order
+
+
+def inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
 
 
 def base_of(node: Any) -> Any:
@@ -47,10 +60,10 @@ def resolve_strides(graph: Any) -> None:
     """Give each `as_strided` its memory in row-major order, as its ONNX function assumes."""
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         base = base_of(node)
-        order = memory_order(base.meta["val"])
-        offset = (node.args[3:] or [node.meta["val"].storage_offset()])[0]
-        if order is None or base.meta["val"].storage_offset() != 0 or hasattr(offset, "node"):
-            raise UnsupportedError(
-                f"{node.name!r} calls as_strided on a slice. Call .clone() on the slice first"
-            )
-        node.args = (permuted(base, order), *node.args[1:3], offset)
+        offset = (node.args[3:] or [None])[0]
+        if offset is None:
+            offset = node.meta["val"].storage_offset()
+            if not is_concrete_int(offset):
+                raise UnsupportedError(_ON_A_SLICE)
+            offset = int(offset)
+        node.args = (permuted(base, dense_order(base.meta["val"])), *node.args[1:3], offset)

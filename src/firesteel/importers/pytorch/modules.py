@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from firesteel.errors import Error, InputError, OptionError, ShapeError, UnsupportedError
 from firesteel.graph import Range
+from firesteel.importers.pytorch import lowering
 from firesteel.importers.pytorch.programs import leaf_name
 from firesteel.importers.pytorch.translation import cause_of
 
@@ -36,7 +37,7 @@ def export(
         leaves.append(leaf)
     args, kwargs = pytree.tree_unflatten(leaves, structure)
     try:
-        with _for_inference(module):
+        with _for_inference(module), lowering.tracing():
             sizes = free if dynamic_shapes is None else dynamic_shapes
             return torch.export.export(module, args, kwargs, dynamic_shapes=sizes), names
     except Error:

@@ -77,9 +77,7 @@ def _passed(program: Any) -> list[str]:
 
 
 def _lowered(program: Any) -> Any:
-    with warnings.catch_warnings(), translation.reporting("lower"):
-        # PyTorch 2.13 warns about a class that it copies itself.
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+    with translation.reporting("lower"), lowering.tracing():
         return program.run_decompositions(dict(lowering.decompositions()))
 
 

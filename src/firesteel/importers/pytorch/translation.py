@@ -6,6 +6,7 @@ together take many times as long as the translation does.
 
 import copy
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -66,7 +67,7 @@ def translate(
     registry.functions = dict(registry.functions)
     _bind_or_refuse([node for part in parts.values() for node in part.graph.nodes], registry, bound)
     model = ir.Model(ir.Graph([], [], nodes=[], name="main"), ir_version=_constants.ONNX_IR_VERSION)
-    with reporting("translate"):
+    with reporting("translate"), lowering.tracing():
         _fx_passes.insert_type_promotion_nodes(module)
         _translate_part("", module, model, model.graph, registry)
     graph, placeholders = model.graph, module.graph.find_nodes(op="placeholder")
@@ -106,7 +107,8 @@ def with_weights(
 def _layer_name(node: Any) -> str:
     """The path of the module that made a node, and the node's own name."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
-    return f"{stack[-1][0]}/{node.name}" if stack and stack[-1][0] else node.name
+    path = re.sub(r"^L\['\w+'\]\.?", "", stack[-1][0]) if stack else ""  # Dynamo's local variable.
+    return f"{path}/{node.name}" if path else node.name
 
 
 def _bind_or_refuse(nodes: Sequence[Any], registry: Any, bound: Mapping[str, Any]) -> None:

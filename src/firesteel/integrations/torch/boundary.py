@@ -89,7 +89,7 @@ class Boundary:
             return lambda _, outputs: outputs[n].item()
         _check(traced, node.name)
         order, dtype = _order(traced), traced.dtype
-        back = None if order is None else np.argsort(order).tolist()
+        back = None if order is None else layouts.inverse(order)
 
         def tensor(_: Sequence[Any], outputs: list[Any]) -> Any:
             if isinstance(outputs[n], np.ndarray):  # Once, as views must have the same base.
@@ -127,7 +127,7 @@ def _input(position: int, node: Any) -> Input:
         _check(traced, node.name)
     if (order := _order(traced)) is not None:
         node.meta["val"] = traced.permute(order)
-        restored = layouts.permuted(node, np.argsort(order).tolist())
+        restored = layouts.permuted(node, layouts.inverse(order))
         node.replace_all_uses_with(restored, lambda user: user is not restored)
     return Input(position, node.name, order)
 
