@@ -117,12 +117,12 @@ def untrained_style_network(path: Path) -> Path:
 
 
 def show_style_transfer(model: Path | None, photo: Path | None, size: int, folder: Path) -> None:
-    images = require("PIL.Image", "media", "reading a photo")
+    images = require("PIL.Image", "examples", "reading a photo")
     model = model or untrained_style_network(folder / "untrained.onnx")
     spec = fs.read(model).inputs[0]
     shape = (1, 3, *(n if isinstance(n, int) else size for n in spec.shape[2:]))
     if photo is None:
-        picture = images.fromarray(require("skimage.data", "media-test", "the photo").astronaut())
+        picture = images.fromarray(require("skimage.data", "examples", "the photo").astronaut())
     else:
         picture = images.open(photo).convert("RGB")
     picture = picture.resize((shape[3], shape[2]))

@@ -81,3 +81,10 @@ def test_mistakes_in_a_launch_are_named(settings, message, kernels):
 def test_a_cpu_cannot_run_a_triton_body(kernels):
     with pytest.raises(fs.TargetError, match=r"node 'power'.*only body is a Triton kernel"):
         fs.build(MODEL, operators=[kernels.with_triton()])
+
+
+def test_the_gpu_step_of_the_matrix_product_example(gpu, capsys):
+    example = import_module("examples.matmul_steps")
+    a, b = random(256, 256), random(256, 128)
+    example.time_on_gpu(example.Table(a, b), a, b)
+    assert 1e-5 < float(capsys.readouterr().out.split()[-1]) < 6e-4

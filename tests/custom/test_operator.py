@@ -69,6 +69,26 @@ def test_the_best_body_is_chosen(kinds, launch, with_body):
     check(engine)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_network_with_each_body_is_saved_as_onnx(kind, with_body, tmp_path):
+    operator, network = with_body(kind), fs.Network()
+    x, y = (network.input(name, "float32", ("n", 5)) for name in "xy")
+    powers, total = operator(x + x, y, p=3)
+    network.output("z", -powers)
+    network.output("total", total)
+    network.save(tmp_path / "model.onnx")
+    check(fs.build(tmp_path / "model.onnx", operators=[] if kind == "ops" else [operator]))
+
+
+def test_the_explicit_form_takes_the_callers_workspace(with_body):
+    operator, out = with_body("library"), (np.empty_like(X), np.empty((), np.float32))
+    assert [x.shape for x in operator.infer_shapes(X, Y)] == [(3, 5), ()]
+    workspace = np.zeros(operator.workspace_size(X, Y), np.uint8)
+    operator.execute(X, Y, p=3, out=out, workspace=workspace, stream=fs.Stream()).result()
+    graphs.assert_same(out[0], (X - Y) ** 3)
+    assert (X - Y).tobytes() in workspace.tobytes()
+
+
 def test_a_numpy_body_counts_as_a_host_operator(with_body):
     with pytest.raises(fs.HostOperatorError, match="refuses: node 'power'"):
         fs.build(MODEL, operators=[with_body("numpy")], options={"host_operators": False})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import firesteel as fs
-from firesteel import lang, ops
+from firesteel import dtypes, lang, ops
 from tests import graphs
 from tests.graphs import random
 
@@ -67,6 +67,18 @@ def test_elementwise_never_computes_on_lanes_past_the_end():
     x = np.arange(1, 22, dtype=np.int32)
     engine = engine_of(divide, ("int32", ("n",)), ("int32", ("n",)))
     assert engine.run([x * 3, x])["y0"].tolist() == [3] * 21
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8"])
+def test_elementwise_on_other_types(dtype):
+    x, y = ((random(*shape) * 20).astype(dtypes.of(dtype)) for shape in ((70, 3), (3,)))
+    engine = engine_of(subtract, (dtype, x.shape), (dtype, y.shape))
+    np.testing.assert_array_equal(engine.run([x, y])["y0"], x - y, strict=True)
+
+
+def test_a_type_without_arithmetic_is_refused():
+    with pytest.raises(fs.UnsupportedError, match="cannot compute with float8_e5m2"):
+        engine_of(subtract, ("float8_e5m2", (4,)), ("float8_e5m2", (4,)))
 
 
 def test_a_check_fails_the_run_and_quotes_the_lane():

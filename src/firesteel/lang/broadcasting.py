@@ -91,7 +91,7 @@ def _offset(n: int, line: Number, outer: Sequence[_Axis], *inner: _Axis) -> Any:
 
 
 @kernel
-def _read(start: Pointer, n: int, row: Number, rows: int, axis: _Axis, short: _Axis) -> Number:
+def _read(start: Pointer, n: int, row: Any, rows: int, axis: _Axis, short: _Axis) -> Number:
     """Input `n`, for some whole rows of the short axis."""
     width = symbolic.hint(short.extent)
     held = width if short.moves[n] else 1

@@ -37,6 +37,10 @@ class Bodies:
             ) from None
         return ctypes.cast(function, ctypes.c_void_p).value or 0
 
+    @functools.cached_property
+    def _takes(self) -> frozenset[str] | None:
+        return _keyword_names(self.numpy)
+
     def run(
         self, call: Call, inputs: Sequence[np.ndarray], types: Sequence[tuple[np.dtype, Any]]
     ) -> list[np.ndarray]:
@@ -46,7 +50,7 @@ class Bodies:
         if call.has_workspace:
             *types, (_, size) = types
             keywords["workspace"] = np.empty(size, np.uint8)
-        given = self.numpy(*inputs, **accepted(self.numpy, keywords))
+        given = self.numpy(*inputs, **_among(self._takes, keywords))
         arrays = list(map(np.asarray, given if isinstance(given, tuple | list) else [given]))
         if len(arrays) != len(types):
             raise HostOperatorError(
@@ -72,13 +76,15 @@ def _library(path: str) -> ctypes.CDLL:
 
 def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the keywords that a function takes, as few rules need every attribute."""
-    if not keywords or (names := _keyword_names(function)) is None:
-        return dict(keywords)
-    return {name: value for name, value in keywords.items() if name in names}
+    return _among(_keyword_names(function), keywords)
 
 
-@functools.lru_cache(1024)
-def _keyword_names(function: Callable[..., Any]) -> frozenset[str] | None:
+def _among(names: frozenset[str] | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if names is None or name in names}
+
+
+def _keyword_names(function: Any) -> frozenset[str] | None:
+    """None if it takes any."""
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # A function that is written in C.

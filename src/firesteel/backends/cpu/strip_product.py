@@ -29,7 +29,7 @@ from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
 
 # Two strips fit in the second-level cache beside the left operand.
-_STRIP_ELEMENTS, _WIDEST_STRIP = 32 * 1024, 128
+_STRIP_BYTES, _WIDEST_STRIP = 128 * 1024, 256
 # Each strip meets all of the left operand, which must therefore stay in cache.
 _MOST_LEFT_ELEMENTS, _MOST_DEPTH = 256 * 1024, 1024
 # With fewer, there would be too few tasks.
@@ -107,7 +107,8 @@ def generate(spec: Kernel, target: Target) -> Dim:
     assert isinstance(primitive, StripMatMul)
     dot = target.fastest(INT16) if primitive.norm else dots.FMA
     tile = microkernel.choose(target, _WIDEST_STRIP, dot)
-    fitting = min(_STRIP_ELEMENTS // max(symbolic.hint(a.shape[-1]), 1), _WIDEST_STRIP)
+    column_bytes = max(symbolic.hint(a.shape[-1]), 1) * dot.right.itemsize
+    fitting = min(_STRIP_BYTES // column_bytes, _WIDEST_STRIP)
     strip = max(fitting // tile.width, 1) * tile.width
     extents = (symbolic.product(a.shape[:-2]), a.shape[-2], b.shape[-1])
     batch, row, column = map(symbolic.index, ("batch", "row", "column"), extents)

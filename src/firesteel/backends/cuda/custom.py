@@ -57,8 +57,7 @@ def _grid(given: Any) -> list[Dim]:
 
 
 def _pointer(source: Source, x: Any) -> str:
-    """Booleans, and types that have no arithmetic, come as bytes."""
-    dtype = x.dtype if dtypes.is_float(x.dtype) or dtypes.is_integer(x.dtype) else dtypes.UINT8
+    dtype = dtypes.UINT8 if x.dtype == dtypes.BOOL else x.dtype
     return str(source.parameter(Slot(x.slot), f"*{signature_type(dtype)}"))
 
 
@@ -188,7 +187,7 @@ class _OneAxis(ast.NodeTransformer):
                 f"with a grid of several axes, only the kernel itself can call {asked}, and with "
                 "a plain number"
             )
-        n = int(axis.value)
+        n = (0, 1, 2).index(axis.value)
         extent = f"_grid{n}" if n < self.axes else "1"
         inner = "".join(f" // _grid{each}" for each in range(min(n, self.axes)))
         text = extent if asked == "num_programs" else f"tl.program_id(0){inner} % {extent}"
