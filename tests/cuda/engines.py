@@ -16,7 +16,7 @@ def build(traced, target="cuda", **keywords):
 
 
 def agree(traced, engine, *inputs, tolerance=None, runs=1):
-    """Launch by launch, and then as a graph, which gives the same bits. Hardware always does both."""
+    """Launch by launch, and then as a graph, which gives the same bits. Hardware does both."""
     runs = runs if simulator.is_loaded() else max(runs, 3)
     first, *repeats = (list(engine.run(list(inputs)).values()) for _ in range(runs))
     for got, wanted in zip(first, graph.evaluate(traced, inputs), strict=True):

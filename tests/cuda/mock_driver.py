@@ -279,12 +279,25 @@ class Driver:
         self._get(function, "function").most_shared = value
 
     def cuTensorMapEncodeTiled(
-        self, result, kind: Int, rank: Int, address, sizes, strides, box, steps, interleave: Int
+        self,
+        result,
+        kind: Int,
+        rank: Int,
+        address,
+        sizes,
+        strides,
+        box,
+        steps,
+        interleave: Int,
+        swizzle: Int,
+        promotion: Int,
+        fill: Int,
     ):
         size, (stride,) = {0: 1, 1: 2}[kind], _array(strides, 1)
         (columns, rows), (width, height) = _array(sizes, 2), _array(box, 2, c_uint32)
-        assert rank == 2 and interleave == 0 and _array(steps, 2, c_uint32) == [1, 1]
-        assert result % 64 == address % 16 == stride % 16 == width * size % 16 == 0
+        assert (rank, interleave, swizzle, promotion, fill) == (2, 0, 0, 2, 0)
+        assert _array(steps, 2, c_uint32) == [1, 1]
+        assert result % 128 == address % 16 == stride % 16 == width * size % 16 == 0
         assert min(rows, columns) > 0 and stride >= columns * size and max(width, height) <= 256
         (c_int64 * 5).from_address(result)[:] = address, size, rows, columns, stride // size
 

@@ -66,6 +66,22 @@ def test_tensor_cores_and_vector_loads(name, target, precision, tf32, tmp_path):
     check(fs.build(model, target=target, **keywords), tmp_path, precision != "model", tf32)
 
 
+@pytest.mark.parametrize("target", ["cuda:sm_90", "cuda:sm_80"])
+@pytest.mark.parametrize("name", ["transformer", "residual"])
+def test_int8_takes_the_integer_tensor_cores(name, target, tmp_path):
+    if name == "transformer":
+        model, sample = networks.transformer(384, 6), networks.transformer_inputs(8, 128, 384)
+    else:
+        model, sample = networks.residual_network(64, 224), {"x": graphs.random(8, 3, 224, 224)}
+    shapes = {name: x.shape for name, x in sample.items()}
+    engine = fs.build(model, target=target, precision="int8", calibration=[sample], shapes=shapes)
+    products = [x for x in kernels(engine, tmp_path) if x[0].name.startswith("tiled")]
+    assert len(products) >= 4
+    for variant, _, code in products:
+        assert re.search(r"\bIG?MMA\b", code) and not re.search(r"\bHG?MMA\b", code), variant.tile
+        assert re.search(r"\b(LDG|LDGSTS)\.E[.\w]*\.(64|128)\b|UTMALDG", code), variant.tile
+
+
 @pytest.mark.parametrize("precision", ["model", "fp16"])
 @pytest.mark.parametrize("name", ["resnet50", "minilm", "vit_base"])
 def test_benchmark_models(name, precision, tmp_path):

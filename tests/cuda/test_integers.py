@@ -127,7 +127,7 @@ def test_activations_are_stored_once_and_as_bytes(gpu):
     make, inputs = networks.CASES["residual"]
     engine = fs.build(make(), target="cuda", precision="int8", calibration=[inputs(8)])
     pictures = [x for x in engine.program.launches if x.result.count(",") == 3]
-    assert [(x.kind, x.result.partition("[")[0]) for x in pictures[:4]] == [
+    assert [(x.kind, x.result.partition("[")[0]) for x in pictures[1:5]] == [
         ("map", "int8"),
         ("tiledconv", "uint8"),
         ("reduce", "int8"),

@@ -9,13 +9,15 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from firesteel.errors import FileError, LimitError, OptionError, TargetError, UnsupportedError
+from firesteel.errors import FileError, LimitError, OptionError, TargetError
 from firesteel.export import tables
 from firesteel.format import container, memory
 from firesteel.format.container import Image
-from firesteel.runtime import Engine
+from firesteel.runtime import Engine, custom
 
 _NATIVE = Path(__file__).with_name("native")
 _FOR_USERS = ("firesteel.h", "firesteel.hpp", "example.cpp", "CMakeLists.txt")
@@ -33,11 +35,13 @@ def to_c(
     shared: bool = True,
     architecture: str | None = None,
     compiler: str | None = None,
+    operators: Any = None,
 ) -> list[Path]:
     """Write `lib<name>.so`, or `<name>.o`, with headers and an example. Returns the files.
 
     It holds every program of one architecture, by default this machine's or else the engine's
     first, and picks the best at run time. `compiler` is the command of a C compiler for that.
+    `operators` has the `Operator`s whose C functions it calls, and their libraries are linked.
     """
     image = engine.image if isinstance(engine, Engine) else container.read(engine)
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or re.match("fs$|firesteel", name):
@@ -45,15 +49,21 @@ def to_c(
     architecture = _architecture(image, architecture)
     command = _compiler(compiler, architecture)
     binary = f"lib{name}.so" if shared else f"{name}.o"
-    texts = _texts(name, binary)
+    bodies = (engine.operators if isinstance(engine, Engine) else {}) | custom.by_name(operators)
+    described = tables.Tables(name, architecture, bodies)
+    source = described.source(image)
+    texts = _texts(name, binary, described.libraries)
     try:
         for filename in texts:
             _check_replaceable(Path(folder, filename))
         with tempfile.TemporaryDirectory(prefix="firesteel-") as scratch:
             work = Path(scratch)
-            inputs = _prepare(work, image, tables.Tables(name, architecture), command)
+            inputs = _prepare(work, source, described, command)
             # Pool workers run the library's code for good, so `dlclose` must not unmap it.
             library = ["-shared", f"-Wl,-soname,{binary},-z,nodelete,-z,defs", "-pthread", "-lm"]
+            library += ["-ldl"] * described.has_gpu_code
+            for path in described.libraries:
+                library += [path, "-Xlinker", "-rpath", "-Xlinker", str(Path(path).parent)]
             linking = library if shared else ["-r", "-nostdlib"]
             _call(work, *command, *_FLAGS, *inputs, *linking, "-o", "result")
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -70,10 +80,12 @@ def to_c(
     return [Path(folder, filename) for filename in (binary, *texts)]
 
 
-def _texts(name: str, binary: str) -> dict[str, str]:
+def _texts(name: str, binary: str, libraries: Iterable[str]) -> dict[str, str]:
     texts = {file: (_NATIVE / file).read_text() for file in _FOR_USERS}
     texts = {k: x.replace("@NAME@", name).replace("@BINARY@", binary) for k, x in texts.items()}
+    linked = "".join('\n    "' + re.sub(r'[\\"$;]', r"\\\g<0>", path) + '"' for path in libraries)
     return texts | {
+        "CMakeLists.txt": texts["CMakeLists.txt"].replace("@LIBRARIES@", linked),
         "firesteel_status.h": tables.status_header(),
         f"{name}.h": tables.model_header(name),
     }
@@ -90,9 +102,7 @@ def _check_replaceable(path: Path) -> None:
 
 
 def _architecture(image: Image, wanted: str | None) -> str:
-    held = [p.processor.architecture for p in image.manifest.programs if p.device == "cpu"]
-    if not held:
-        raise UnsupportedError("only CPU code can be exported. Build the engine for a CPU target")
+    held = [p.processor.architecture for p in image.manifest.programs]
     if wanted is not None and wanted not in held:
         raise TargetError(f"the engine has no code for {wanted!r}, only for {sorted(set(held))}")
     return wanted or (platform.machine() if platform.machine() in held else held[0])
@@ -108,18 +118,19 @@ def _compiler(given: str | None, architecture: str) -> list[str]:
     return [tool, *flags]
 
 
-def _prepare(work: Path, image: Image, described: tables.Tables, command: list[str]) -> list[str]:
+def _prepare(work: Path, source: str, described: tables.Tables, command: list[str]) -> list[str]:
     """Fill a folder with all that is to be compiled and linked, and return those files."""
     shutil.copytree(_NATIVE, work, dirs_exist_ok=True, copy_function=shutil.copyfile)
     (work / "firesteel_status.h").write_text(tables.status_header())
     (work / "abi.h").write_text(tables.abi_header())
-    (work / "tables.c").write_text(described.source(image))
+    (work / "tables.c").write_text(source)
     if described.weight_bytes > _MAX_WEIGHT_BYTES:
         raise LimitError(f"an export holds up to {_MAX_WEIGHT_BYTES:,} bytes of weights")
     with (work / tables.WEIGHTS_FILE).open("wb") as file:
         for part in described.weights:
             file.writelines([part.data, bytes(-len(part) % memory.ALIGNMENT)])
-    inputs = sorted(path.name for path in work.glob("*.c"))
+    unused = [] if described.has_gpu_code else list(work.glob("gpu*.c"))
+    inputs = sorted(path.name for path in work.glob("*.c") if path not in unused)
     objcopy = _call(work, *command, "-print-prog-name=objcopy").strip()
     for unit in described.units:
         # Every program uses the same names for its functions, so each is linked alone first.

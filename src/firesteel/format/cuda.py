@@ -144,6 +144,10 @@ def capability(target: str) -> int:
     return int(target.rpartition("_")[2])
 
 
+def handles(kernels: Sequence[Kernel]) -> list[int]:
+    return [n << 32 | kernel.arguments for n, kernel in enumerate(kernels)]
+
+
 def to_parts(kernels: Sequence[Kernel]) -> list[bytes]:
     code: list[bytes] = []
 

@@ -6,7 +6,7 @@ find_package(Threads REQUIRED)
 add_library(firesteel_@NAME@ INTERFACE)
 target_include_directories(firesteel_@NAME@ INTERFACE "${CMAKE_CURRENT_LIST_DIR}")
 target_link_libraries(firesteel_@NAME@ INTERFACE
-    "${CMAKE_CURRENT_LIST_DIR}/@BINARY@" Threads::Threads m)
+    "${CMAKE_CURRENT_LIST_DIR}/@BINARY@" Threads::Threads m ${CMAKE_DL_LIBS}@LIBRARIES@)
 target_compile_features(firesteel_@NAME@ INTERFACE cxx_std_17)
 
 add_executable(example example.cpp)

@@ -15,7 +15,7 @@ static void show(const char *role, const fs_spec &spec, const std::vector<int64_
 int main(int argc, char **argv) try {
     const int64_t free_size = argc > 1 ? std::stoul(argv[1]) : 1;
     firesteel::Engine engine(@NAME@_model);
-    std::printf("target %s\n", fs_engine_target(engine.get()));
+    std::printf("target %s, on %s\n", fs_engine_target(engine.get()), engine.device().c_str());
 
     std::deque<std::vector<char>> memory;
     std::vector<firesteel::Tensor> inputs;

@@ -123,6 +123,14 @@ class Engine {
         handle.reset(made);
     }
 
+    // On "cpu", "cuda" or a GPU such as "cuda:1".
+    Engine(const fs_model &model, const std::string &device, int threads = 0) {
+        fs_engine *made;
+        check(fs_engine_create_on(&model, device.c_str(), threads, &made));
+        handle.reset(made);
+    }
+
+    std::string device() const { return fs_engine_device(get()); }
     fs_engine *get() const { return handle.get(); }
     std::vector<fs_spec> inputs() const { return specs(fs_input); }
     std::vector<fs_spec> outputs() const { return specs(fs_output); }
@@ -140,6 +148,24 @@ class Engine {
         std::vector<fs_tensor> found(fs_output_count(get()));
         check(fs_run(get(), raw(given).data(), found.data()));
         return Tensor::adopt(found);
+    }
+
+    // Into the memory that `outputs` view, which for an engine on a GPU may be there.
+    std::vector<Tensor> run(const std::vector<Tensor> &given,
+                            const std::vector<Tensor> &outputs) const {
+        std::vector<fs_tensor> found = places(outputs);
+        check(fs_run(get(), raw(given).data(), found.data()));
+        return filled(outputs, found);
+    }
+
+    // The same, on a `cudaStream_t`, as `fs_enqueue` does it.
+    [[nodiscard]] Future enqueue(const std::vector<Tensor> &given,
+                                 const std::vector<Tensor> &outputs, void *cuda_stream) const {
+        Future future;
+        std::vector<fs_tensor> found = places(outputs);
+        check(fs_enqueue(get(), cuda_stream, raw(given).data(), found.data(), &future.run->handle));
+        future.run->outputs = filled(outputs, found);
+        return future;
     }
 
     // The memory that the inputs view must last until the future is done.
@@ -176,6 +202,22 @@ class Engine {
         std::vector<fs_tensor> tensors;
         for (const Tensor &tensor : given) tensors.push_back(tensor.raw);
         return tensors;
+    }
+
+    std::vector<fs_tensor> places(const std::vector<Tensor> &outputs) const {
+        if (outputs.size() != size_t(fs_output_count(get())))
+            throw Error(FS_INPUT_ERROR, "there must be one tensor for each output");
+        std::vector<fs_tensor> tensors;
+        for (const Tensor &tensor : outputs) tensors.push_back(tensor.raw);
+        return tensors;
+    }
+
+    static std::vector<Tensor> filled(std::vector<Tensor> outputs,
+                                      const std::vector<fs_tensor> &found) {
+        for (size_t n = 0; n < outputs.size(); n++)
+            if (outputs[n].raw.data) outputs[n].raw = found[n];
+            else outputs[n] = Tensor(found[n]);
+        return outputs;
     }
 
     std::unique_ptr<fs_engine, void (*)(fs_engine *)> handle{nullptr, fs_engine_destroy};

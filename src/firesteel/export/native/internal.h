@@ -26,15 +26,53 @@ typedef struct {
 
 typedef struct {
     function *run, *infer, *start_workers;
-    function *table[TABLE_SIZE];
+    function *table[TABLE_SIZE], *gpu_table[TABLE_SIZE]; /* The first is the pool's. */
     function *const *kernels;
 } program_code;
+
+/* These are the classes of format/cuda.py. */
+typedef struct {
+    int arguments[5], box[2], swizzle, element_bytes;
+} tensor_map;
+
+typedef struct {
+    const char *name;
+    const void *cubin, *ptx;
+    int threads, shared_bytes, starts_early, map_count, parameter_count;
+    const tensor_map *maps;
+    const int *parameters;
+} variant;
+
+typedef struct {
+    int buffers, first_variant;
+    int written, fills, slot_count; /* The rest is for a kernel on the CPU. */
+    const int *slots;
+} gpu_kernel;
+
+typedef struct {
+    int stream, count; /* With a count of -1 it follows all. */
+    const int *follows;
+} turn;
+
+typedef struct gpu gpu;
+typedef struct worker worker;
+typedef struct gpu_runtime gpu_runtime;
+
+typedef struct {
+    const gpu_runtime *runtime;
+    int capability, is_direct, variant_count;
+    const variant *variants;
+    const gpu_kernel *kernels;
+    const word *handles;
+    const turn *turns;
+    const size_t *weight_bytes;
+} gpu_program;
 
 typedef struct {
     const char *target;
     int (*is_supported)(void);
     const program_code *code;
-    const char *pool_digest;
+    const char *pool_digest; /* NULL if it has no CPU kernel. */
     int blocks, uses_seed, weight_count;
     const void *const *weights;
     const failure *failures;
@@ -42,6 +80,9 @@ typedef struct {
     const fs_model *recipe;
     const void *const *originals;
     const int *replaced;
+    const int *updated;         /* For each output: the input whose memory it may be given, or -1. */
+    function *const *operators; /* The C bodies of custom operators. */
+    const gpu_program *gpu;
 } program;
 
 struct fs_model {
@@ -55,12 +96,14 @@ struct fs_model {
 typedef struct {
     int users;
     void *memory;
+    word *on_gpu;
     const void *addresses[];
 } weight_set;
 
 typedef struct context {
     word state[RUN_WORDS];
     struct context *next;
+    worker *worker;
     word rest[]; /* The blocks, and then the descriptors. */
 } context;
 
@@ -78,12 +121,35 @@ struct fs_engine {
     int threads, users;
     weight_set *weights;
     context *idle;
+    gpu *gpu;
+    char device[24];
 };
 
-/* The way for another thread to stop a run. */
+/* How one run is to go, and what it holds while it does. */
 typedef struct {
-    word is_cancelled, *state;
-} canceller;
+    word is_cancelled, *state; /* The way for another thread to stop it. */
+    int is_queued;             /* On the caller's CUDA stream, */
+    void *stream;
+    int is_deferred; /* and then whether it is yet to be finished. */
+    context *context;
+    weight_set *weights;
+} request;
+
+/* Only an export with GPU code has this. `run` and `finish` leave their failures in the state. */
+struct gpu_runtime {
+    fs_status (*open)(fs_engine *, int index);
+    void (*close)(fs_engine *);
+    fs_status (*place_weights)(const fs_engine *, weight_set *);
+    void (*drop_weights)(const fs_engine *, weight_set *);
+    fs_status (*attach)(fs_engine *, context *);
+    void (*detach)(fs_engine *, context *);
+    fs_status (*run)(context *, request *);
+    fs_status (*copy)(context *, void *destination, const void *source, size_t bytes);
+    int (*is_finished)(context *);
+    fs_status (*finish)(context *);
+};
+extern const gpu_runtime fs_internal_gpu_runtime;
+#define GPU(engine) ((engine)->program->gpu->runtime)
 
 /* One lock guards every list and count. It is never held while a kernel runs. */
 void fs_internal_lock(void);
@@ -96,8 +162,9 @@ void fs_internal_grow(pool *pool, word workers);
 
 __attribute__((format(printf, 2, 3))) fs_status fs_internal_fail(fs_status, const char *, ...);
 fs_status fs_internal_check(const char *role, const fs_spec *spec, const fs_tensor *tensor);
-fs_status fs_internal_run(fs_engine *, const fs_tensor *, fs_tensor *, canceller *);
-void fs_internal_release(weight_set *weights);
+fs_status fs_internal_run(fs_engine *, const fs_tensor *, fs_tensor *, request *);
+fs_status fs_internal_finish(fs_engine *, request *);
+void fs_internal_release(const fs_engine *, weight_set *weights);
 
 #define MESSAGE_BYTES 2048
 #define NO_MEMORY() fs_internal_fail(FS_OUT_OF_MEMORY_ERROR, "could not get memory")

@@ -58,7 +58,7 @@ static fs_status pack(const fs_engine *engine, const void **sources, fs_tensor *
     fs_status status = fs_engine_create(recipe, engine->threads, &packer);
     if (!status) status = fs_run(packer, tensors, tensors + inputs);
     fs_engine_destroy(packer);
-    return status;
+    return !status && engine->gpu ? GPU(engine)->place_weights(engine, set) : status;
 }
 
 /* Of two refits at once, the later to finish starts again from the other's weights. */
@@ -78,8 +78,8 @@ static fs_status swap_in(fs_engine *engine, const void **sources, fs_tensor *ten
         int is_swapped = !status && engine->weights == old;
         if (is_swapped) engine->weights = set;
         fs_internal_unlock();
-        fs_internal_release(is_swapped ? old : set);
-        fs_internal_release(old);
+        fs_internal_release(engine, is_swapped ? old : set);
+        fs_internal_release(engine, old);
         if (status || is_swapped) return status;
     }
 }

@@ -7,7 +7,7 @@ struct fs_future {
     fs_engine *engine;
     fs_tensor *outputs;
     fs_future *next;
-    canceller cancel;
+    request asked;
     int is_done;
     fs_status status;
     char message[MESSAGE_BYTES];
@@ -40,7 +40,7 @@ static void finish_first(fs_stream *stream, fs_status status, const char *messag
     snprintf(job->message, sizeof job->message, "%s", status ? message : "");
     job->status = status;
     job->is_done = 1;
-    job->cancel.state = NULL;
+    job->asked.state = NULL;
     stream->first = job->next;
     stream->finished++;
     stream->is_taken = 0;
@@ -59,7 +59,7 @@ static void *serve(void *unused) {
         fs_future *job = stream->first;
         stream->is_taken = 1;
         fs_internal_unlock();
-        fs_status status = fs_internal_run(job->engine, job->inputs, job->outputs, &job->cancel);
+        fs_status status = fs_internal_run(job->engine, job->inputs, job->outputs, &job->asked);
         fs_engine_destroy(job->engine);
         fs_internal_lock();
         finish_first(stream, status, fs_last_error());
@@ -133,8 +133,36 @@ SHARED fs_status fs_run_async(fs_engine *engine, fs_stream *stream, const fs_ten
     return FS_OK;
 }
 
+SHARED fs_status fs_enqueue(fs_engine *engine, void *cuda_stream, const fs_tensor *inputs,
+                            fs_tensor *outputs, fs_future **future) {
+    NEED(engine && outputs && future && (inputs || !fs_input_count(engine)));
+    *future = NULL;
+    if (!engine->gpu) return fs_internal_fail(FS_OPTION_ERROR, "this engine is not on a GPU");
+    fs_future *job = calloc(1, sizeof *job);
+    if (!job) return NO_MEMORY();
+    job->engine = engine;
+    job->asked = (request){.is_queued = 1, .stream = cuda_stream};
+    fs_status status = fs_internal_run(engine, inputs, outputs, &job->asked);
+    if (status) return free(job), status;
+    job->is_done = !job->asked.is_deferred;
+    __atomic_add_fetch(&engine->users, job->asked.is_deferred, __ATOMIC_RELAXED);
+    *future = job;
+    return FS_OK;
+}
+
+/* The first thread to wait for a run on a CUDA stream finishes it. */
 static void await(fs_future *future) {
     fs_internal_lock();
+    if (future->asked.is_deferred) {
+        future->asked.is_deferred = 0;
+        fs_internal_unlock();
+        future->status = fs_internal_finish(future->engine, &future->asked);
+        if (future->status) snprintf(future->message, MESSAGE_BYTES, "%s", fs_last_error());
+        fs_engine_destroy(future->engine);
+        fs_internal_lock();
+        future->is_done = 1;
+        pthread_cond_broadcast(&has_finished);
+    }
     while (!future->is_done) fs_internal_wait(&has_finished);
     fs_internal_unlock();
 }
@@ -148,6 +176,8 @@ SHARED fs_status fs_future_wait(fs_future *future) {
 SHARED int fs_future_done(fs_future *future) {
     fs_internal_lock();
     int is_done = !future || future->is_done;
+    if (!is_done && future->asked.is_deferred)
+        is_done = GPU(future->engine)->is_finished(future->asked.context);
     fs_internal_unlock();
     return is_done;
 }
@@ -155,9 +185,9 @@ SHARED int fs_future_done(fs_future *future) {
 SHARED void fs_future_cancel(fs_future *future) {
     if (!future) return;
     fs_internal_lock();
-    future->cancel.is_cancelled = 1;
-    if (future->cancel.state)
-        __atomic_store_n(future->cancel.state + RUN_CANCEL, 1, __ATOMIC_SEQ_CST);
+    future->asked.is_cancelled = 1;
+    if (future->asked.state)
+        __atomic_store_n(future->asked.state + RUN_CANCEL, 1, __ATOMIC_SEQ_CST);
     fs_internal_unlock();
 }
 

@@ -20,10 +20,12 @@ from firesteel import extras
 from firesteel.errors import DeviceError, Error, MissingExtraError, OutOfMemoryError, TargetError
 from firesteel.format import cuda
 from firesteel.format.cuda import OLDEST_DRIVER, TensorMap, Variant
+from firesteel.format.memory import round_up
 
 LEGACY_STREAM, THREAD_STREAM = 1, 2
 _DEFAULT_SHARED_BYTES = 48 << 10
 _NON_BLOCKING, _UNTIMED = 1, 2
+_MAP_BYTES = 128  # The size of a tensor map, and its alignment.
 
 
 @functools.cache
@@ -45,6 +47,12 @@ def api() -> Any:
             "Upgrade it to 580 or later"
         )
     return driver
+
+
+@functools.cache
+def _map_encoder() -> Any:
+    """cuda-bindings' own puts the map in a Python object, without the alignment that it needs."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
 def checked(answer: Sequence[Any]) -> Any:
@@ -205,31 +213,32 @@ class Gpu:
             addresses.extend(range(first, first + 8 * len(values), 8))
 
         for described in variant.maps:
-            held.append(encoded := self._encode(described, arguments))
-            addresses.append(encoded.getPtr())
+            held.append(room := (ctypes.c_char * (2 * _MAP_BYTES))())
+            addresses.append(round_up(ctypes.addressof(room), _MAP_BYTES))
+            self._encode(described, arguments, addresses[-1])
             add(*(arguments[n] for n in described.arguments[2:]), 1)
         # Triton adds two pointers to scratch memory of its own, which these kernels do not use.
         add(*(arguments[n] for n in variant.parameters), 0, 0)
         return (ctypes.c_int64 * len(addresses))(*addresses), held
 
-    def _encode(self, described: TensorMap, arguments: Sequence[int]) -> Any:
+    def _encode(self, described: TensorMap, arguments: Sequence[int], result: int) -> None:
         api, size = self.api, described.element_bytes
         address, offset, rows, columns, stride = (arguments[n] for n in described.arguments)
-        return checked(
-            api.cuTensorMapEncodeTiled(
-                getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
-                2,
-                address + size * offset,
-                [api.cuuint64_t(columns), api.cuuint64_t(rows)],
-                [api.cuuint64_t(size * stride)],
-                [api.cuuint32_t(n) for n in reversed(described.box)],
-                [api.cuuint32_t(1), api.cuuint32_t(1)],
-                api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                api.CUtensorMapSwizzle(described.swizzle),
-                api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
+        status = _map_encoder()(
+            ctypes.c_void_p(result),
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}").value,
+            2,
+            ctypes.c_void_p(address + size * offset),
+            (ctypes.c_uint64 * 2)(columns, rows),
+            (ctypes.c_uint64 * 1)(size * stride),
+            (ctypes.c_uint32 * 2)(*reversed(described.box)),
+            (ctypes.c_uint32 * 2)(1, 1),
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+            described.swizzle,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
         )
+        checked((api.CUresult(status),))
 
     def launch(self, call: Call) -> None:
         addresses, _held = self.parameters(call)

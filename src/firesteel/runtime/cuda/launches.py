@@ -28,7 +28,7 @@ class Kernels:
 
     def __init__(self, gpu: Gpu, kernels: Sequence[cuda.Kernel], built_for: int) -> None:
         self.gpu, self.kernels, self.built_for = gpu, kernels, built_for
-        self.handles = [n << 32 | kernel.arguments for n, kernel in enumerate(kernels)]
+        self.handles = cuda.handles(kernels)
         self._loaded: dict[tuple[int, int], Function] = {}
 
     def function(self, kernel: int, variant: int) -> Function:

@@ -32,6 +32,7 @@ class Job:
     def __init__(self, channel: Channel | None, work: Callable[[], Any] = lambda: None) -> None:
         self.channel, self.work = channel, work
         self.is_sent = self.has_turn = self.is_over = False
+        self.failure: BaseException | None = None
         self._ordered = threading.Event()
 
     def enter(self, stream: Stream, future: Future[Any]) -> None:
@@ -45,9 +46,17 @@ class Job:
             self._ordered.wait()
 
     def try_to_send(self, earlier: Sequence[Job]) -> bool:
-        if not (self.is_sent or self.has_turn or self.future.cancelled()) and self.send(earlier):
-            self.is_sent = True
-            self._ordered.set()
+        """A failure is kept for its own future, whichever thread meets it."""
+        if not (self.is_sent or self.has_turn or self.future.cancelled()):
+            try:
+                self.is_sent = self.send(earlier)
+            except BaseException as error:
+                self.failure, self.is_sent = error, True
+                if not isinstance(error, Exception):
+                    raise
+            finally:
+                if self.is_sent:
+                    self._ordered.set()
         return self.is_sent
 
     def send(self, earlier: Sequence[Job]) -> bool:
@@ -71,7 +80,10 @@ class Job:
             if (channel := self.channel) is not None:
                 channel.advance(self.stream, self)
             if self.is_sent:
-                return self.finish()
+                result = None if self.failure else self.finish()
+                if self.failure:
+                    raise self.failure
+                return result
             if self.future.cancelled():
                 return None
             if channel is None:
@@ -82,7 +94,7 @@ class Job:
                         channel.gpu.wait()
                 return self.perform()
         finally:
-            self.is_over = True
+            self.is_over, self.failure = True, None
 
 
 class Mark(Job):
@@ -90,13 +102,13 @@ class Mark(Job):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel, time.perf_counter)
-        self.gpu, self.stream = channel.gpu, channel.compute
+        self.gpu, self.compute = channel.gpu, channel.compute
         with self.gpu:
             self.event = driver.Event(self.gpu, is_timed=True)
 
     def send(self, earlier: Sequence[Job]) -> bool:
         with self.gpu:
-            self.event.record(self.stream.handle)
+            self.event.record(self.compute.handle)
         return True
 
     def finish(self) -> float:
@@ -112,13 +124,13 @@ class Mark(Job):
 class Wait(Job):
     def __init__(self, channel: Channel, mark: Mark | None) -> None:
         super().__init__(channel)
-        self.gpu, self.stream, self.mark = channel.gpu, channel.compute, mark
+        self.gpu, self.compute, self.mark = channel.gpu, channel.compute, mark
 
     def send(self, earlier: Sequence[Job]) -> bool:
         if self.mark is None or not self.mark.is_sent:
             return False
         with self.gpu:
-            self.mark.event.hold_back(self.stream.handle)
+            self.mark.event.hold_back(self.compute.handle)
         return True
 
     def may_write(self, tensor: Any) -> bool:

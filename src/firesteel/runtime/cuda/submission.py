@@ -49,7 +49,7 @@ class Submission(Job):
             self.workspace = _borrowed(workspace, "the workspace")
         self.written = list(self.out.values()) if isinstance(out, Mapping) else []
         self._context: CudaContext | None = None
-        self._result: dict[str, Any] | BaseException = {}
+        self._outputs: dict[str, Any] = {}
         self._held = contextlib.ExitStack()
 
     def _is_near(self, tensor: Any) -> bool:
@@ -85,50 +85,33 @@ class Submission(Job):
         read = [x for x in self.inputs if not self._is_near(x)]
         if any(job.may_write(x) for job in earlier for x in read):
             return False
-        try:
-            with contextlib.ExitStack() as held:
-                context = held.enter_context(placement.context())
-                if not self._start(placement, context):
-                    return False
-                self._held = held.pop_all()
-        except BaseException as error:
-            self._result, self.is_sent = error, True
-            if not isinstance(error, Exception):
-                raise
-        return True
-
-    def _start(self, placement: Placement, context: Any) -> bool:
-        assert self.channel is not None
-        try:
-            with self.gpu.on(self.channel.compute.handle):
-                tensors = placement.tensors(self.inputs)
-                if self.out is not None and not placement.writes_in_place(
-                    context, tensors, self.out
-                ):
-                    return False
-                with context.queueing(self.channel):
-                    outputs = placement.run_with_options(context, tensors, self.out, self.workspace)
-            self._context, self._result = context, outputs | dict(self.given_out or {})
-        except Error as error:  # The context is still sound.
-            self._result = error
+        with contextlib.ExitStack() as held:
+            context: Any = held.enter_context(placement.context())
+            try:
+                with self.gpu.on(self.channel.compute.handle):
+                    tensors, out = placement.tensors(self.inputs), self.out
+                    if out is not None and not placement.writes_in_place(context, tensors, out):
+                        return False
+                    with context.queueing(self.channel):
+                        outputs = placement.run_with_options(context, tensors, out, self.workspace)
+                self._context, self._outputs, self._held = context, outputs, held.pop_all()
+            except Error as error:  # The context is still sound, and is kept.
+                self.failure = error
         return True
 
     def finish(self) -> dict[str, Any]:
+        assert self._context is not None
         with self._held:
             try:
-                if self._context is not None:
-                    self._context.finish()
+                self._context.finish()
             except Error as error:
-                self._result = error
-        if isinstance(self._result, BaseException):
-            raise self._result
-        return self._result
+                self.failure = error
+        return self._outputs | dict(self.given_out or {})
 
     def __call__(self) -> Any:
         try:
             return super().__call__()
         finally:
-            self._result = {}
             for tensor in filter(self._is_near, self.written):
                 if tensor.writer is self:
                     tensor.writer = None
