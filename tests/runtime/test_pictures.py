@@ -24,6 +24,11 @@ def test_padded_rows_regions_and_reversed_channels_are_read_in_place():
     )
 
 
+def test_one_batch_may_span_the_address_space():
+    given = [noise(3, 4, 3), pictures.picture("i420", 5, 7)]  # On the heap, and mapped.
+    np.testing.assert_array_equal(run(given), np.concatenate(list(map(run, given))))
+
+
 def test_other_layouts_and_pixel_sizes():
     x = noise(30, 20, 4)
     for view in (x[::-1], x[:, ::2], x.transpose(1, 0, 2), np.broadcast_to(x[:1], x.shape)):

@@ -49,6 +49,9 @@ class Resample(Primitive):
     def needs_dense(self, operand: int) -> bool:
         return True
 
+    def rarely_reads(self, operand: int) -> bool:
+        return operand == 0  # It spans the gaps between pictures, so its size says nothing.
+
     def products(self, result: Shape, *inputs: Shape) -> Dim:
         count, channels, height, width = result
         return count * channels * width * (self.largest[0] * inputs[6][2] + height * inputs[3][2])

@@ -39,7 +39,6 @@ def from_frame(frame: Any, matrix: str | None = None) -> Picture:
         frame = frame.reformat(format="yuv420p" if is_yuv else "rgb24", **same)
     format, planes = _IN_PLACE[frame.format.name], []
     for plane, step in zip(frame.planes, FORMATS[format].steps, strict=True):
-        # The first row is the lowest in memory, or in a bottom-up picture the highest.
         shape, strides = (plane.height, plane.width, step), (plane.line_size, step, 1)
         array = native.array_at(plane.buffer_ptr, np.dtype(np.uint8), shape, strides, frame)
         array.flags.writeable = False  # The decoder predicts later frames from it.

@@ -119,13 +119,7 @@ def _described(value: Any, spec: PictureSpec, device: Device | None) -> list[Any
     pictures = pictures_for(value if resident is None else buffer.extent(resident), spec)
     least, most = spec.bounds[0]
     if len(pictures) < least or (most is not None and len(pictures) > most):
-        takes = (
-            least
-            if least == most
-            else f"at least {least}"
-            if most is None
-            else f"{least} to {most}"
-        )
+        takes = str(least) + ("" if most == least else f" to {most}" if most else " or more")
         raise ShapeError(f"input {spec.name!r} has {len(pictures)} pictures, but takes {takes}")
     planes = {id(x): x for picture in pictures for x in picture.planes}
     memory: Any
@@ -139,15 +133,8 @@ def _described(value: Any, spec: PictureSpec, device: Device | None) -> list[Any
         memory = Buffer.at(base, (resident.nbytes,), resident.dtype, resident.device, resident)
     table = np.zeros((len(pictures), COLUMNS), np.int64)
     for entry, x in zip(table, pictures, strict=True):
-        fields = [
-            _CODES[x.format],
-            _CODES[x.matrix],
-            _CODES[x.range],
-            x.left,
-            x.top,
-            x.width,
-            x.height,
-        ]
+        fields = [_CODES[name] for name in (x.format, x.matrix, x.range)]
+        fields += [x.left, x.top, x.width, x.height]
         for plane in (planes[id(own)] for own in x.planes):
             fields += [native.address_of(plane) - base, max(plane.strides[0], 0)]
         entry[: len(fields)] = fields
