@@ -91,6 +91,18 @@ def test_lists_and_numbers_stand_for_tensors():
     assert ops.gather(x=[1.5, 2.5], indices=1) == np.float32(2.5)
 
 
+def test_bools_are_counted():
+    counts = ops.graph(lambda x: (ops.reduce_sum(x > 0), ops.cumsum(x > 0)))
+    assert [x.tolist() for x in counts(np.array([1, 0, 2]))] == [2, [1, 1, 2]]
+
+
+def test_a_size_that_turns_negative_fails_the_call():
+    steps = ops.graph(lambda x: ops.arange(x.shape[0] - 3))
+    assert steps(random(5)).tolist() == [0, 1]
+    with pytest.raises(fs.ShapeError, match="cannot have size -2"):
+        steps(random(1))
+
+
 def test_buffers_give_buffers_and_data_may_decide_a_size():
     x = np.array([0, 3, 0, 1], np.float32)
     (found,) = ops.nonzero(fs.Buffer.from_array(x))

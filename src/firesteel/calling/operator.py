@@ -89,7 +89,8 @@ class GraphOperator(Generic[P, R]):
             )
 
     def __repr__(self) -> str:
-        return f"<operator {self.name}>"
+        bare = [p.replace(annotation=p.empty) for p in self.signature.parameters.values()]
+        return f"<operator {self.name}{inspect.Signature(bare)}>"
 
     @cached_property
     def signature(self) -> inspect.Signature:

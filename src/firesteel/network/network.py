@@ -220,9 +220,10 @@ class Network(graphs.Network):
         """All its layers in an order that can run, those inside branches and loops too."""
         return list(map(self._recorder.layer, self._model.layers))
 
+    @_located
     def find(self, operator: str = "*", name: str = "*") -> list[Layer]:
         """The layers of this type and name. Both may have the wildcards of a shell."""
-        return [x for x in self.layers if _fits(x.operator, operator) and _fits(x.name, name)]
+        return [x for x in self.layers if _is_a(x, operator) and _fits(x.name, name)]
 
     @_located
     def layer(self, name: str) -> Layer:
@@ -240,6 +241,7 @@ class Network(graphs.Network):
         named.update(zip(model.output_names, model.main.outputs, strict=True))
         return self._recorder.tensor(named[_choose(name, named, "tensor")])
 
+    @_located
     def match(self, first: str, *others: str) -> list[tuple[Layer, ...]]:
         """Each chain of layers of these types in which every layer reads the one before it."""
         chains: list[tuple[Layer, ...]] = [(layer,) for layer in self.find(first)]
@@ -248,7 +250,7 @@ class Network(graphs.Network):
                 (*chain, reader)
                 for chain in chains
                 for reader in _readers(chain[-1])
-                if _fits(reader.operator, operator)
+                if _is_a(reader, operator)
             ]
         return chains
 
@@ -349,6 +351,10 @@ class Network(graphs.Network):
 
 def _readers(layer: Layer) -> list[Layer]:
     return list(dict.fromkeys(reader for x in layer.outputs for reader in x.consumers))
+
+
+def _is_a(layer: Layer, pattern: str) -> bool:
+    return _fits(layer.operator.lower(), pattern.lower())
 
 
 def _fits(name: str, pattern: str) -> bool:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from firesteel import dtypes, symbolic
 from firesteel.errors import ModelError, OptionError
 from firesteel.graph import Value, builder
 from firesteel.ops import elementwise, indexing, reductions, selection, views
 from firesteel.ops.elementwise import apply
+from firesteel.ops.sizes import arange as unchecked_arange
 from firesteel.ops.sizes import from_sizes, require
 from firesteel.symbolic import Dim
 
@@ -37,6 +39,41 @@ def not_equal(a: Any, b: Any) -> Value:
 def shape(x: Value) -> Value:
     """The sizes of `x`, as an int64 vector."""
     return from_sizes(x.shape)
+
+
+def _sizes(shape: Sequence[Dim]) -> Sequence[Dim]:
+    for n in shape:
+        require(symbolic.at_least(n, 0), "an axis cannot have size ", n)
+    return shape
+
+
+def arange(count: Dim, dtype: DTypeLike = dtypes.INT64) -> Value:
+    """0, 1, ... up to but not including `count`."""
+    return unchecked_arange(_sizes([count])[0], dtype)
+
+
+def full(shape: Sequence[Dim], fill: Any, dtype: DTypeLike) -> Value:
+    """A tensor with one number everywhere."""
+    return views.full(_sizes(shape), fill, dtype)
+
+
+def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
+    """Repeat `x` along new leading axes, and along those of size 1."""
+    return views.broadcast_to(x, _sizes(shape))
+
+
+def reshape(x: Value, shape: Sequence[Dim] | Dim) -> Value:
+    """The same elements in row-major order. One size may be -1."""
+    return views.reshape(x, [shape] if isinstance(shape, Dim) else shape)
+
+
+def _countable(x: Value) -> Value:
+    return elementwise.cast(x, dtypes.INT64) if x.dtype == dtypes.BOOL else x
+
+
+def reduce_sum(x: Value, axes: reductions.Axes = None, keepdims: bool = False) -> Value:
+    """The sum, by default along all axes. Bools are counted in int64."""
+    return reductions.reduce_sum(_countable(x), axes, keepdims)
 
 
 def concat(values: Sequence[Value], axis: int = 0) -> Value:
@@ -101,7 +138,7 @@ def argmin(x: Value, axis: int = -1) -> Value:
 
 def cumsum(x: Value, axis: int = -1) -> Value:
     """The running sum along an axis."""
-    return reductions.scan("add", x, axis)
+    return reductions.scan("add", _countable(x), axis)
 
 
 def top_k(x: Value, count: Dim, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:

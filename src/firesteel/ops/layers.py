@@ -20,6 +20,8 @@ Padding: TypeAlias = int | Sequence[int | tuple[int, int]]
 def _each(setting: Any, x: Value, what: str) -> list[Any]:
     if x.rank < 3:
         raise builder.failure(ShapeError, f"{x} is not [batch, channels, *space]").exception()
+    if isinstance(setting, str):
+        raise OptionError(f"{what} is a number, or one for each axis, and not {setting!r}")
     found = list(setting) if isinstance(setting, Sequence) else [setting] * (x.rank - 2)
     if len(found) != x.rank - 2:
         message = f"{what} has {len(found)} entries, but {x} has {x.rank - 2} axes of space"

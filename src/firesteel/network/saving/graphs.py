@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -156,6 +157,8 @@ class _Saver:
         writer.layer, writer.nodes = node.name or self.name(node.outputs[0]), []
         inputs = [x for x in node.inputs if x is not None]
         operands = [layers.operand(writer, self.name(x), self.item(x)) for x in inputs]
+        known: Any = writer.known.maps[0]
+        earlier = len(known)
         with building(Graph()) as graph:
             builder.current().serial = self.lowered.serial
             if call := calls.call_of(node):
@@ -165,8 +168,11 @@ class _Saver:
                 lowering.infer(self.model.converter, node, values)
                 graph.outputs = [values[x] for x in node.outputs]
                 results = primitives.write(writer, prune(graph))
+        # Later layers may take a size from a tensor by its present name.
+        added = itertools.islice(reversed(known), len(known) - earlier)
+        shared = [known[key] for key in added if not isinstance(key, Value)]
         last = writer.nodes[-1] if writer.nodes else None
-        if last and list(last.output) == results and results[0] not in self._shared():
+        if last and list(last.output) == results and results[0] not in shared:
             last.output[:] = map(self.name, node.outputs)
         else:
             for result, value in zip(results, node.outputs, strict=True):
@@ -174,12 +180,6 @@ class _Saver:
                 writer.nodes[-1].output[0] = self.name(value)
         writer.nodes[-1].name = writer.layer
         self.expansions[self.name(node.outputs[0])] = writer.nodes
-
-    def _shared(self) -> Iterator[str]:
-        """The tensors that later layers may read sizes from."""
-        return (
-            name for key, name in self.writer.known.maps[0].items() if not isinstance(key, Value)
-        )
 
 
 def _upgraded(proto: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
