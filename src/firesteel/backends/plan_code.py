@@ -52,6 +52,7 @@ class Linked:
         self, target: str, device: str, processor: manifest.Processor, sections: dict[str, Any]
     ) -> tuple[manifest.Program, dict[str, Any]]:
         order = {spec: n for n, spec in enumerate(self.kernels)}
+        read = {x for step in steps.walk(self.plan.steps) for x in work.usually_touches(step)}
         program = manifest.Program(
             target=target,
             device=device,
@@ -64,6 +65,7 @@ class Linked:
             host_calls=tuple(map(_host_entry, self.host_calls)),
             functions=tuple(self.externals),
             updates=tuple(self.plan.updates),
+            spare_weights=tuple(n for buffer, n in self.weights.items() if buffer not in read),
         )
         return program, {**sections, "weights": self.arrays}
 

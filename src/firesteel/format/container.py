@@ -139,13 +139,17 @@ def _parse(data: np.ndarray, name: str) -> Image:
     edges = memory.offsets([size for size, _ in table], start)
     if len(data) != edges[-1]:
         raise damaged(f"it has {len(data)} bytes, and should have {edges[-1]}")
-    parts = []
+    parts, sections = [], contents["sections"]
+    spare = {sections[f"{x.target}/weights"][n] for x in manifest.programs for n in x.spare_weights}
     for (size, digest), (first, end) in zip(table, itertools.pairwise(edges), strict=True):
         part = data[first : first + size]
+        memory.bring_in(part)
         if _digest(part) != digest or data[first + size : end].tobytes().strip(b"\0"):
             raise damaged(f"the part at byte {first} fails its checksum")
+        if len(parts) in spare:
+            memory.leave_in_file(part)
         parts.append(memory.share(part, digest))
-    return Image(manifest, {key: [parts[n] for n in x] for key, x in contents["sections"].items()})
+    return Image(manifest, {key: [parts[n] for n in x] for key, x in sections.items()})
 
 
 @contextlib.contextmanager

@@ -84,6 +84,7 @@ class Program:
     functions: tuple[str, ...] = ()  # The custom operators whose C functions it calls.
     # The number of each output that may be given the very memory of an input, and that input's.
     updates: tuple[tuple[int, int], ...] = ()
+    spare_weights: tuple[int, ...] = ()  # The numbers of those that a normal run never reads.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from firesteel.errors import OutOfMemoryError
 ALIGNMENT = 64
 # A smaller part would free too few whole pages to be worth the comparison.
 _LEAST_SHARED = 64 << 10
+_MADV_POPULATE_READ = 22
 
 
 class _MappedFile(mmap.mmap):
@@ -54,8 +55,29 @@ def copies(parts: Sequence[bytes | np.ndarray]) -> list[np.ndarray]:
 
 
 def mapped(file: IO[bytes]) -> np.ndarray:
-    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-    return np.frombuffer(_MappedFile(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ), np.uint8)
+    return np.frombuffer(_MappedFile(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+
+
+def bring_in(part: np.ndarray) -> None:
+    """Map all of a part's pages at once, which is quicker than a fault for every few."""
+    _advise(part, _MADV_POPULATE_READ)
+
+
+def leave_in_file(part: np.ndarray) -> None:
+    """Give back a part's pages, if a file can supply them again."""
+    if isinstance(_pages(part), _MappedFile):
+        _advise(part, mmap.MADV_DONTNEED)
+
+
+def _advise(part: np.ndarray, advice: int) -> None:
+    """For the pages that lie wholly within a part."""
+    if len(part) < _LEAST_SHARED:
+        return
+    pages = _pages(part)
+    first = part.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
+    start = round_up(first, mmap.PAGESIZE)
+    with contextlib.suppress(OSError):  # The pages may be locked, or the advice unknown.
+        pages.madvise(advice, start, (first + len(part) - start) // mmap.PAGESIZE * mmap.PAGESIZE)
 
 
 _parts: weakref.WeakValueDictionary[tuple[str, bool], np.ndarray] = weakref.WeakValueDictionary()
@@ -69,8 +91,7 @@ def share(part: np.ndarray, digest: str) -> np.ndarray:
     """
     if len(part) < _LEAST_SHARED:
         return part
-    pages = _pages(part)
-    is_mapped = isinstance(pages, _MappedFile)
+    is_mapped = isinstance(_pages(part), _MappedFile)
     known = _parts.get((digest, False))
     if known is None and is_mapped:
         known = _parts.get((digest, True))
@@ -78,11 +99,7 @@ def share(part: np.ndarray, digest: str) -> np.ndarray:
     if known is None:
         _parts[digest, is_mapped] = part
         return part
-    first = part.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
-    start = round_up(first, mmap.PAGESIZE)
-    with contextlib.suppress(OSError):  # Locked pages cannot be given back.
-        size = (first + len(part) - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        pages.madvise(mmap.MADV_DONTNEED, start, size)
+    _advise(part, mmap.MADV_DONTNEED)
     return known
 
 

@@ -2,7 +2,7 @@
 with what those would take at the machine's limits."""
 
 from firesteel import symbolic
-from firesteel.schedule.plan import Launch, Strided, extent, volume
+from firesteel.schedule.plan import Buffer, Launch, Step, Strided, extent, touches, volume
 from firesteel.symbolic import Dim
 
 
@@ -15,6 +15,14 @@ def operations(launch: Launch) -> Dim:
         )
     shapes = [x.shape for x in kernel.operands if isinstance(x, Strided)]
     return 2 * kernel.primitive.products(tuple(map(extent, kernel.rows)), *shapes)
+
+
+def usually_touches(step: Step) -> list[Buffer]:
+    if not isinstance(step, Launch) or (primitive := step.kernel.primitive) is None:
+        return list(touches(step))
+    operands = enumerate(step.kernel.operands)
+    rare = {x.slot for n, x in operands if isinstance(x, Strided) and primitive.rarely_reads(n)}
+    return [buffer for slot, buffer in enumerate(step.buffers) if slot not in rare]
 
 
 def traffic(launch: Launch) -> Dim:
