@@ -49,6 +49,43 @@ def test_other_types_are_left_alone():
     assert products(narrowed(traced, "fp16")) == ["float64", "int32"]
 
 
+def winograd_layer():
+    w = graph.constant(
+        random(64, 64, 3, 3) * np.logspace(-9, 3, 64, dtype="f").reshape(-1, 1, 1, 1)
+    )
+    windows = [ops.Window(3, 1, 1, 1, 1)] * 2
+    return graphs.trace(lambda x: ops.conv(x, w, windows), (1, 64, 24, 24))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_winograd_filters_of_any_size_are_halved(precision):
+    traced, x = winograd_layer(), random(1, 64, 24, 24)
+    x[0, 3, 5, 7] = 1e5  # Its patch is computed from the plain filters.
+    engines = [graphs.build(traced, "x86-64-v3", precision=mode) for mode in ("model", precision)]
+    full, half = (sum(map(len, e.image.parts(f"{e.program.target}/weights"))) for e in engines)
+    assert "winogradconv" in graphs.kinds(engines[1]) and half < 0.51 * full
+    exact, actual = (engine.run(x)["y0"][0, :, 12:] for engine in engines)
+    if precision == "fp16":  # The smallest filters are below its range.
+        exact, actual = exact[32:], actual[32:]
+    errors = abs(actual - exact).max((1, 2)) / abs(exact).max((1, 2))
+    assert errors.max() < {"fp16": 4e-3, "bf16": 8e-3}[precision]
+    graphs.assert_same(engines[1].run(x)["y0"], engines[0].run(x)["y0"], 4e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int16"])
+def test_what_is_rounded_into_a_size_stays_in_float32(precision):
+    durations, sounds = graph.constant(np.full((8, 2), 0.99999, "f")), graph.constant(random(8, 8))
+
+    def speak(x):
+        length = ops.to_size(ops.cast(ops.reduce_sum(ops.floor(x @ durations)), "int64"))
+        return [ops.arange(length), x @ sounds]
+
+    lines, traced = [], graphs.trace(speak, (2, 8))
+    engine = graphs.build(traced, precision=precision, report=lines.append)
+    assert len(engine.run(np.ones((2, 8), "f"))["y0"]) == 4 * 7
+    assert f"1 in {precision}" in lines[0] and "1 in fp32" in lines[0]
+
+
 def test_an_unknown_precision():
     with pytest.raises(fs.OptionError, match=r"no precision 'int4'.* model, fp16, bf16"):
         fs.build(networks.residual_network(), precision="int4")

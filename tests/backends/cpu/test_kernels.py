@@ -1,5 +1,6 @@
 """Each hand-scheduled kernel at sizes below, at and above every tile of every target's table."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -78,6 +79,9 @@ CONVOLUTIONS = {
     "depthwise, doubled": (8, 16, 8, [Window(3, 1, 1, 1, 1)] * 2),
     "three axes": (8, 16, 1, [Window(2, 1, 1, 1, 0)] * 3),
     "winograd": (32, 40, 1, [Window(3, 1, 1, 1, 1)] * 2),
+    "winograd, strided": (64, 72, 1, [Window(3, 2, 1, 1, 0), Window(4, 2, 1, 1, 2)]),
+    "winograd, one strided axis": (64, 64, 1, [Window(3, 2, 1, 1, 1), Window(3, 1, 1, 0, 1)]),
+    "winograd, strided line": (128, 128, 1, [Window(3, 2, 1, 0, 1)]),
     "winograd, grouped": (48, 40, 2, [Window(3, 1, 1, 1, 1)] * 2),
     "winograd, 5 by 2": (36, 64, 1, [Window(5, 1, 1, 4, 0), Window(2, 1, 1, 0, 1)]),
     "winograd, dilated": (64, 64, 1, [Window(5, 1, 3, 6, 6)]),
@@ -100,7 +104,7 @@ def test_convolution(name, tiles):
     traced = convolution(name)
     _, channels, *space = traced.inputs[0].shape
     engine = graphs.build(traced, tiles)
-    if name in ("winograd", "winograd, dilated"):
+    if name in ("winograd", "winograd, dilated", "winograd, strided"):
         assert "winogradconv" in graphs.kinds(engine)
     for batch, *sizes in [
         (0, 3, 3, 3),
@@ -115,14 +119,20 @@ def test_convolution(name, tiles):
         )
 
 
+@functools.cache
+def positive_convolution(stride):
+    w, windows = ops.constant(abs(graphs.random(64, 64, 3, 3))), [Window(3, stride, 1, 1, 1)] * 2
+    traced = graphs.trace(lambda x: ops.conv(x, w, windows), (1, 64, 48, 48))
+    return traced, graphs.build(traced)
+
+
 @pytest.mark.parametrize("outlier", [1e8, -3e37, np.inf, np.nan])
 @pytest.mark.parametrize("background", [1.0, 0.0, 1e-12])
-def test_winograd_keeps_an_outlier_from_its_neighbours(outlier, background):
-    w = ops.constant(abs(graphs.random(32, 32, 3, 3)))
-    traced = graphs.trace(lambda x: ops.conv(x, w, [Window(3, 1, 1, 1, 1)] * 2), (1, 32, 30, 30))
-    engine = graphs.build(traced)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_winograd_keeps_an_outlier_from_its_neighbours(outlier, background, stride):
+    traced, engine = positive_convolution(stride)
     assert "winogradconv" in graphs.kinds(engine)
-    x = np.full((1, 32, 30, 30), background, np.float32)
+    x = np.full((1, 64, 48, 48), background, np.float32)
     for channel, row, column in [(0, 0, 0), (31, 9, 10), (7, 16, 21), (9, 29, 7), (3, 23, 28)]:
         x[0, channel, row, column] = outlier * (background or 1)
     np.testing.assert_allclose(engine.run(x)["y0"], graph.evaluate(traced, [x])[0], rtol=1e-4)
