@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from firesteel import export
-from firesteel.cli import options, terminal
+from firesteel.cli import operators, options, terminal
 
 
 def command(
@@ -27,9 +27,16 @@ def command(
         str | None,
         typer.Option(metavar="COMMAND", help="The C compiler. By default $CC, cc or a cross gcc."),
     ] = None,
+    operator_files: options.Operators = None,
 ) -> None:
     """Write an engine as a library for C and C++, which needs no Python."""
     files = export.to_c(
-        path, output, name=name, shared=not as_object, architecture=architecture, compiler=compiler
+        path,
+        output,
+        name=name,
+        shared=not as_object,
+        architecture=architecture,
+        compiler=compiler,
+        operators=operators.load(operator_files),
     )
     terminal.show_table([(file, terminal.byte_text(file.stat().st_size)) for file in files], "<>")
