@@ -113,7 +113,7 @@ def at_once():
         check(f"a graph operator on {x.shape}", head(x), numpy_softmax(np.maximum(x, 0) @ weight.T))
     print(ops.engine_cache())
 
-    # The explicit form allocates nothing behind the caller's back.
+    # In the explicit form, the results and the working memory are the caller's.
     result = head.infer_shapes(ops.Spec(x.shape, x.dtype))
     out = fs.Buffer(result.shape, result.dtype)
     workspace = fs.Buffer(head.workspace_size(x), "uint8")
