@@ -76,7 +76,7 @@ def export(model, inputs, path):
     )
 
 
-def firesteel_calls(name, tune):
+def firesteel_calls(name, options):
     import torch
 
     import firesteel as fs
@@ -84,7 +84,6 @@ def firesteel_calls(name, tune):
     model, inputs = make(name)
     with tempfile.TemporaryDirectory() as folder:
         export(model, inputs, path := Path(folder, "model.onnx"))
-        options = {"tune": [{"batch": batch} for batch in BATCHES] if tune else []}
         engine = fs.build(path, target="cuda", precision="fp16", options=options)
     calls, model = {}, model.cuda()
     torch.backends.cudnn.allow_tf32 = False
@@ -162,11 +161,11 @@ def start(*job):
     return ours
 
 
-def measure(names, tune):
+def measure(names, options):
     """A row for each model and batch, and the text of each failure."""
     started = []
     for name in names:
-        started.append((name, "firesteel", start(firesteel_calls, name, tune)))
+        started.append((name, "firesteel", start(firesteel_calls, name, options)))
         started += [(name, "torch", start(torch_calls, name, batch)) for batch in BATCHES]
     rows, pipes, failures = {}, {}, []
     for name, side, pipe in started:
@@ -197,6 +196,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(NAMES)}")
     parser.add_argument("--tune", action="store_true", help="choose Firesteel's tiles by timing")
+    parser.add_argument("--streams", type=int, default=4, help="the most launches at once")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every round here")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
@@ -204,7 +204,8 @@ def main():
     import firesteel as fs
 
     print(fs.Device("cuda").description)
-    rows, failures = measure(arguments.names, arguments.tune)
+    points = [{"batch": batch} for batch in BATCHES] if arguments.tune else []
+    rows, failures = measure(arguments.names, {"tune": points, "streams": arguments.streams})
     print("| Model | Batch | Firesteel, ms | torch.compile, ms | Ratio | Errors against fp32 |")
     print("|---|---|---|---|---|---|")
     for row in rows:

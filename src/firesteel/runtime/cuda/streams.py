@@ -172,11 +172,8 @@ class Channel:
         with self._lock:
             earlier: list[Job] = []
             for future, job in stream.upcoming(_MOST_AHEAD):
-                if (
-                    job.is_over
-                    if isinstance(job, Job)
-                    else future.done() and not future.cancelled()
-                ):
+                is_settled = future.done() and not future.cancelled()
+                if job.is_over if isinstance(job, Job) else is_settled:
                     continue
                 if not (isinstance(job, Job) and job.try_to_send(earlier)):
                     break
@@ -198,14 +195,10 @@ def wrapped(foreign: Any, device: Device | str | None) -> Channel:
     if handle == driver.THREAD_STREAM or not 0 <= handle < 2**64:
         raise OptionError(f"the CUDA stream {handle} is not one that several threads can use")
     index = getattr(foreign, "device_index", getattr(foreign, "device_id", -1))
-    if device is None:
-        device = (
-            f"cuda:{index}"
-            if index >= 0
-            else bound()
-            if isinstance(bound(), CudaDevice)
-            else "cuda"
-        )
+    if device is None and index >= 0:
+        device = f"cuda:{index}"
+    elif device is None and not isinstance(bound(), CudaDevice):
+        device = "cuda"
     if not isinstance(place := chosen(device), CudaDevice):
         raise OptionError(f"a CUDA stream cannot be on {device!r}")
     stream = driver.Stream(place.gpu.api.CUstream(handle or driver.LEGACY_STREAM), foreign)
