@@ -67,7 +67,8 @@ def test_names_of_nested_inputs_and_outputs(torch):
 
 def test_a_branch_on_a_size_becomes_a_guard(torch):
     model = module_of(torch, lambda x: x + 1 if x.shape[0] % 2 == 0 and x.shape[1] > 4 else x - 1)
-    engine = fs.build(model, example_inputs=torch.ones(4, 6), shapes={"x": ("a", "b")})
+    free = [[torch.export.Dim.DYNAMIC] * 2]
+    engine = fs.build(saved(torch, model, torch.ones(4, 6), dynamic_shapes=free))
     same(engine, torch.ones(6, 5), torch.full((6, 5), 2))
     for shape in [(3, 6), (4, 4)]:
         with pytest.raises(fs.ShapeError, match="traced for"):
@@ -84,7 +85,7 @@ def test_state_is_an_input_and_an_output(torch):
             self.total += x
             return torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.total.clone(),))
 
-    engine, x = fs.build(Counter(), example_inputs=torch.ones(2)), torch.tensor([1.0, 2.0])
+    engine, x = fs.build(saved(torch, Counter(), torch.ones(2))), torch.tensor([1.0, 2.0])
     assert [spec.name for spec in engine.outputs] == ["output", "new_total"]
     same(engine, {"x": x, "total": x}, (2 * x).sin(), 2 * x)
     same(engine, {"x": -x, "total": 2 * x}, x.cos(), x)

@@ -23,11 +23,11 @@ from firesteel.importers.unknown import unknown_operators
 
 _MODEL = "model"
 _IF_TRUSTED = "If you trust the file, give Firesteel the result of torch.export.load"
-_NAME = re.compile(r"[\w.:+<=-]*")
+_NAME, _PATH = re.compile(r"\w*"), re.compile(r"[\w.-]*")
+_PATHS = ("parameter_name", "buffer_name", "tensor_constant_name")  # Through a model's modules.
 _OPERATOR = re.compile(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)")
-_PYTHON = {serialize.GraphModuleSerializer.serialize_operator(None, f) for f in serialize._SYM_OPS}
 _FUNCTIONS = {
-    *_PYTHON,
+    *(f"{function.__module__}.{function.__name__}" for function in serialize._SYM_OPS),
     "_operator.getitem",
     *(f"torch.ops.higher_order.{name}" for name in ("cond", "scan", "while_loop")),
     *(f"torch.ops.higher_order.wrap_with_{name}" for name in ("autocast", "set_grad_enabled")),
@@ -78,9 +78,11 @@ def _program(archive: Any, what: str) -> Any:
                     f"{what} has {name!r} in a pickle, and to open that would run its code. "
                     f"{_IF_TRUSTED}"
                 )
-            _check_name(name, what)
+            _check_name(name, what, _PATH)
     document = json.loads(archive.read_bytes(graph))
     rules, module = document.pop("guards_code", []), document["graph_module"]
+    document.pop("torch_version", None)
+    module.pop("treespec_namedtuple_fields", None)
     call = module.pop("module_call_graph")[0]["signature"]
     missing: list[tuple[str, str]] = []
     _check(document, "", missing, what)
@@ -119,27 +121,26 @@ def _plain(structure: dict[str, Any]) -> Any:
 def _check(item: Any, key: str, missing: list[tuple[str, str]], what: str) -> None:
     """Check each string by its role, and drop the notes on where nodes came from."""
     if isinstance(item, dict):
-        if "target" in item and "inputs" in item:
-            _check_operator(item["target"], item.get("name") or "", missing)
         if "metadata" in item and ("target" in item or "signature" in item):
             item["metadata"] = {}
         for name, child in item.items():
             if key != "range_constraints":  # Its keys are only compared.
                 _check_name(name, what)
-            _check(child, name, missing, what)
+            if name in ("target", "as_operator") and isinstance(child, str):
+                _check_operator(child, str(item.get("name", "")), missing)
+            else:
+                _check(child, name, missing, what)
     elif isinstance(item, list):
         for child in item:
             _check(child, key, missing, what)
     elif key == "expr_str":
         _check_size(item, what)
-    elif key == "as_operator":
-        _check_operator(item, "", missing)
     elif isinstance(item, str) and key not in ("as_string", "as_strings"):  # Those stay literals.
-        _check_name(item, what)
+        _check_name(item, what, _PATH if key in _PATHS else _NAME)
 
 
-def _check_name(name: str, what: str) -> None:
-    if not _NAME.fullmatch(name):
+def _check_name(name: str, what: str, pattern: re.Pattern[str] = _NAME) -> None:
+    if not pattern.fullmatch(name):
         raise UnsupportedError(
             f"{what} has the name {name[:80]!r}, which PyTorch would write into Python source. "
             f"{_IF_TRUSTED}"
@@ -175,7 +176,7 @@ def _check_size(text: str, what: str) -> None:
                 return bool(pattern and re.fullmatch(pattern, literal))
             case ast.UnaryOp(ast.USub(), operand):
                 return is_safe(operand)
-        return isinstance(node, ast.Constant)
+        return isinstance(node, ast.Constant) and isinstance(node.value, int | float)
 
     if not is_safe(ast.parse(text, mode="eval").body):
         raise ModelError(f"{what} has {text[:80]!r} in place of a size")

@@ -44,10 +44,11 @@ def read(
     stored = {**program.state_dict, **program.constants}
     renamed = dict(zip(_passed(program), names or own, strict=True))
     inputs, weights = dict(renamed), {}
+    used = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
     for spec in signature.input_specs:
         if spec.kind == InputKind.CUSTOM_OBJ:
             raise UnsupportedError(f"the model holds {spec.target!r}, which is not a tensor")
-        if spec.target in stored:
+        if spec.target in stored and (spec.arg.name in used or spec.target in state):
             inputs[spec.arg.name] = spec.target
             if spec.target not in state:
                 weights[spec.target] = _weight(spec.target, stored[spec.target])

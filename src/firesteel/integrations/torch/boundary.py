@@ -142,7 +142,7 @@ def _sizes_from_tensors(placeholders: Sequence[Any]) -> None:
     for node in placeholders:
         if isinstance(size := node.meta["val"], torch.SymInt):
             if is_concrete_int(size):
-                call = torch.sym_sum, ([int(size)],)
+                call: tuple[Any, Any] = torch.sym_sum, ([int(size)],)
             elif str(size) in sources:
                 call = torch.ops.aten.sym_size.int, sources[str(size)]
             else:
