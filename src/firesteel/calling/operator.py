@@ -57,7 +57,7 @@ def _module(name: str) -> Any:
 
 def is_building() -> bool:
     """Whether operators add primitives to a graph, as they do while the compiler traces them."""
-    return _module("graph.builder")._current.get(None) is not None
+    return _module("graph.builder").is_building()
 
 
 class GraphOperator(Generic[P, R]):

@@ -49,6 +49,10 @@ class Builder:
 _current: ContextVar[Builder] = ContextVar("builder")
 
 
+def is_building() -> bool:
+    return _current.get(None) is not None
+
+
 def current() -> Builder:
     if (builder := _current.get(None)) is None:
         raise errors.OptionError("operators need a graph to add to: use them while building one")

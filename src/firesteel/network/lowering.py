@@ -12,7 +12,7 @@ import onnx_ir as ir
 from firesteel.errors import ModelError, UnsupportedError
 from firesteel.graph import Graph, Value, builder, building, layer, prune
 from firesteel.importers.onnx import cases, containers, schemas
-from firesteel.importers.onnx.converter import _BAD_OPERANDS, Converter, Frame, Step
+from firesteel.importers.onnx.converter import BAD_OPERANDS, Converter, Frame, Step
 from firesteel.network.calls import LineSource, call_of
 
 
@@ -31,7 +31,7 @@ class _Converter(Converter):
             inputs = [self._item(value, frame) for value in node.inputs]
             try:
                 results, _ = call.emit(inputs)
-            except _BAD_OPERANDS as error:
+            except BAD_OPERANDS as error:
                 message = f"it cannot take the inputs {inputs} ({error})"
                 raise builder.failure(ModelError, message).exception() from error
             return self._store(node, frame, results)

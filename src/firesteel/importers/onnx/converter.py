@@ -34,7 +34,7 @@ MAX_NODES = 1_000_000
 # Before opset 6, a hint about memory.
 _MEANINGLESS_ATTRIBUTES = {"consumed_inputs"}
 # What an operator raises when it is given a list of the wrong length, or a string for a number.
-_BAD_OPERANDS = (
+BAD_OPERANDS = (
     ArithmeticError,
     AssertionError,
     AttributeError,
@@ -189,7 +189,7 @@ class Converter:
             attributes = dict(_attributes(node, frame))
             domain = schemas.domain(node.domain)
             opset = frame.opsets.get(domain, 1)
-            if own := self._own_operator(node):
+            if own := self.own_operator(node):
                 while inputs and inputs[-1] is None:
                     inputs.pop()
                 arguments = {name: self._attribute(a, frame) for name, a in attributes.items()}
@@ -215,7 +215,7 @@ class Converter:
             )
             return self._inline(node, frame, function.graph, inner)
 
-    def _own_operator(self, node: ir.Node) -> Any:
+    def own_operator(self, node: ir.Node) -> Any:
         key = schemas.domain(node.domain), node.op_type
         return next((each for each in self.operators if (each.domain, each.name) == key), None)
 
@@ -273,7 +273,7 @@ class Converter:
         except MemoryError as error:
             message = "its constant result does not fit in memory"
             raise builder.failure(errors.OutOfMemoryError, message).exception() from error
-        except _BAD_OPERANDS as error:
+        except BAD_OPERANDS as error:
             _stop_at_certain_failure(nodes[first:])
             message = f"it cannot take the inputs {inputs} with its attributes ({error})"
             raise builder.failure(ModelError, message).exception() from error
@@ -306,7 +306,7 @@ class Converter:
             domain = schemas.domain(node.domain)
             opset = opsets.get(domain, 1)
             known = registry.find(domain, node.op_type, opset) or schemas.has_body(node, opset)
-            if node is first or not (known or function is not None or self._own_operator(node)):
+            if node is first or not (known or function is not None or self.own_operator(node)):
                 title = f"{domain}{'.' if domain else ''}{node.op_type} (opset {opset})"
                 missing.append((title, _source(node).name))
         return unknown_operators(missing)

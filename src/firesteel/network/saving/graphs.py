@@ -111,7 +111,7 @@ class _Saver:
 
     def _is_composed(self, node: ir.Node) -> bool:
         """Whether it is hand-made, or bound to an operator whose body any runtime can run."""
-        bound = self.model.converter._own_operator(node)
+        bound = self.model.converter.own_operator(node)
         return bool(calls.call_of(node) or (bound and bound.ops))
 
     def _is_withdrawn(self, node: ir.Node) -> bool:
