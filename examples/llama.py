@@ -1,7 +1,7 @@
 """A Llama-style language model, built from its safetensors with the operator library.
 
 With no arguments it answers one question in fp32, int8 and int4, and then compares their speed
-and perplexity. It needs the `demo` extra.
+and perplexity. It needs the `examples` extra.
 """
 
 import argparse
