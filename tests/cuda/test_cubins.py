@@ -15,7 +15,6 @@ from tests.cuda.test_kernels import attention
 from tests.quantize import networks
 
 pytestmark = pytest.mark.heavy
-CACHE = Path("~/.cache/firesteel/models").expanduser()
 
 
 def kernels(engine, tmp_path):
@@ -87,10 +86,8 @@ def test_int8_takes_the_integer_tensor_cores(name, target, tmp_path):
 def test_benchmark_models(name, precision, tmp_path):
     from benchmarks import models
 
-    if not (path := CACHE / f"{name}.onnx").exists():
-        pytest.skip(f"run `python -m benchmarks.models {name}` first")
     shapes = {name: x.shape for name, x in models.inputs(name).items()}
-    engine = fs.build(path, target="cuda:sm_90", precision=precision, shapes=shapes)
+    engine = fs.build(models.fetch(name), target="cuda:sm_90", precision=precision, shapes=shapes)
     check(engine, tmp_path, precision == "fp16")
 
 

@@ -50,7 +50,7 @@ def tensors(values):
 class Exported:
     def __init__(self, engine, folder, **keywords):
         self.specs = engine.outputs
-        (self.path, *_) = export.to_c(engine, folder, compiler=f"cc -O0 {STRICT}", **keywords)
+        (self.path, *_) = export.to_c(engine, folder, compiler=f"cc {STRICT}", **keywords)
         self.c, self.engine = ctypes.CDLL(self.path), c_void_p()
         for name in ("fs_last_error", "fs_engine_device"):
             getattr(self.c, name).restype = ctypes.c_char_p
@@ -213,7 +213,7 @@ def test_the_wrapper(gpu, exported, tmp_path):
         Path(__file__).with_name("wrapper.cpp"),
     )
     flags = "-std=c++17", "-shared", "-fPIC", "-I.", *STRICT.split()
-    export.to_c(layers(), tmp_path, shared=False, compiler="cc -O0")
+    export.to_c(layers(), tmp_path, shared=False)
     call(tmp_path, "c++", *flags, source, "model.o", "-o", "wrapper.so")
     x, y, on_host = fs.Buffer.from_array(X, gpu), fs.Buffer(X.shape, "f", gpu), np.zeros_like(X)
     addresses = x.address, y.address, native.address_of(on_host), theirs.cuda_stream

@@ -168,6 +168,6 @@ def from_parts(parts: Sequence[Any]) -> list[Kernel]:
     def kernel(entry: dict[str, Any]) -> Kernel:
         on_cpu = entry["on_cpu"] and OnCpu(**entry["on_cpu"])
         variants = list(map(variant, entry["variants"]))
-        return Kernel(**entry | {"variants": variants, "on_cpu": on_cpu})
+        return Kernel(entry["arguments"], entry["buffers"], variants, on_cpu)
 
     return list(map(kernel, json.loads(bytes(parts[0]))))

@@ -41,7 +41,10 @@ def product(
     (a, a_offset), (b, b_offset) = _split(x), right
     sums = multiply(a, b)
     if uniform(a_offset) != 0:
-        sums += _share(primitive, a_offset, b, x.shape, sums.shape)
+        # An offset that a run finds is applied in the epilogue, and a fixed one is folded.
+        fixed, late = (a_offset, None) if a_offset.data is not None else (1, a_offset)
+        share = ops.broadcast_to(_share(primitive, fixed, b, x.shape, sums.shape), sums.shape)
+        sums += share if late is None else late * share
     if uniform(b_offset) == 0:
         return sums
     if isinstance(primitive, MatMul):
@@ -113,7 +116,7 @@ def _narrowed(w: Value) -> Value | None:
     return None if checked is None else ops.cast(ops.cast(checked - 0.5, INT32), INT8)
 
 
-def _share(primitive: Product, offset: Value, w: Value, x: Shape, result: Shape) -> Value:
+def _share(primitive: Product, offset: Value | int, w: Value, x: Shape, result: Shape) -> Value:
     """The product of `w` with an input that has `offset` in every element.
 
     A convolution pads its bytes with zeros, which lets copies stay asynchronous. So at a border

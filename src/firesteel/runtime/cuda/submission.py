@@ -38,7 +38,7 @@ class Submission(Job):
         device = self.placement.device
         assert isinstance(device, CudaDevice)
         self.device, self.gpu = device, device.gpu
-        super().__init__(stream and stream.channel_on(device))
+        super().__init__(stream.channel_on(device) if stream else None)
         with streams.borrowing(stream):
             specs = self.placement.arguments
             pairs = zip(conversions.in_order(inputs, specs), specs, strict=True)
