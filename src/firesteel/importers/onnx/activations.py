@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Value
-from firesteel.importers.onnx.operands import choice, per_channel
+from firesteel.importers.onnx.operands import per_channel
+from firesteel.importers.onnx.refusals import choice
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import activations, random
 from firesteel.ops.activations import in_float32

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from firesteel import dtypes, ops
 from firesteel.graph import Value
 from firesteel.importers.onnx import strings
-from firesteel.importers.onnx.operands import choice
+from firesteel.importers.onnx.refusals import choice
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import narrow_types
 from firesteel.ops.activations import in_float32

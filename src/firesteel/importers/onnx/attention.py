@@ -6,7 +6,7 @@ import numpy as np
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Value
-from firesteel.importers.onnx.operands import invalid
+from firesteel.importers.onnx.refusals import invalid
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import heads as attention
 from firesteel.symbolic import Dim

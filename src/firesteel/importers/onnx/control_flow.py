@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
 from firesteel.importers.onnx import cases
 from firesteel.importers.onnx.converter import Body
-from firesteel.importers.onnx.operands import clamped, invalid
+from firesteel.importers.onnx.operands import clamped
+from firesteel.importers.onnx.refusals import invalid, unsupported
 from firesteel.importers.onnx.registry import operator
 from firesteel.symbolic import MAX_SIZE, Dim
 
@@ -136,8 +136,7 @@ def batched_scan(
     directions: Sequence[int] = (),
 ) -> list[Value]:
     if lengths is not None:
-        message = "sequence_lens is not supported. Convert the model to opset 9 or later"
-        raise builder.failure(UnsupportedError, message).exception()
+        raise unsupported("sequence_lens is not supported. Convert the model to opset 9 or later")
 
     def one_sample(_: list[Value], rows: list[Value]) -> list[Value]:
         return scan(

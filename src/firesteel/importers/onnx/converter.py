@@ -17,10 +17,11 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from firesteel import errors
-from firesteel.errors import LimitError, ModelError, UnsupportedError
+from firesteel.errors import LimitError, UnsupportedError
 from firesteel.graph import Source, Value, builder, layer
 from firesteel.graph.control import Guard
 from firesteel.importers.onnx import cases, files, operands, registry, schemas
+from firesteel.importers.onnx.refusals import invalid, unsupported
 from firesteel.importers.unknown import unknown_operators
 from firesteel.symbolic import Dim
 
@@ -77,8 +78,7 @@ class Body:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.graph.inputs):
-            message = f"its body takes {len(self.graph.inputs)} inputs, but gets {len(inputs)}"
-            raise builder.failure(ModelError, message).exception()
+            raise invalid(f"its body takes {len(self.graph.inputs)} inputs, but gets {len(inputs)}")
         self.frame.values.update(zip(self.graph.inputs, inputs, strict=True))
         return self.converter.convert(self.graph, self.graph.outputs, self.frame)
 
@@ -171,7 +171,7 @@ class Converter:
             return None
         if value not in frame.values:
             if value.const_value is None:
-                raise builder.failure(ModelError, f"nothing defines {value.name!r}").exception()
+                raise invalid(f"nothing defines {value.name!r}")
             data = files.array(value.const_value, self.path)
             weight = operands.literal(data, (value.name or "") if frame.is_main else "")
             if weight.node is not None:  # Strings are made by a node, which only this body sees.
@@ -233,8 +233,7 @@ class Converter:
         for n, value in enumerate(node.outputs):
             result = results[n] if n < len(results) else None
             if result is None and (value.uses() or value.is_graph_output()):
-                message = f"it has no output {n} ({value.name!r})"
-                raise builder.failure(UnsupportedError, message).exception()
+                raise unsupported(f"it has no output {n} ({value.name!r})")
             # A weight goes by its name, which is unique only outside functions.
             is_weight = node.op_type == "Constant" and frame.is_main
             if is_weight and result is not None and result.data is not None:
@@ -255,8 +254,7 @@ class Converter:
         keywords = {n for n, p in signature.parameters.items() if p.kind == p.KEYWORD_ONLY}
         takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
         if not takes_any and (unknown := sorted(attributes.keys() - keywords)):
-            message = f"the attribute {' and '.join(map(repr, unknown))} is not supported"
-            raise builder.failure(UnsupportedError, message).exception()
+            raise unsupported(f"the attribute {' and '.join(map(repr, unknown))} is not supported")
         arguments = {name: self._attribute(a, frame) for name, a in attributes.items()}
         if "opset" in keywords:
             arguments["opset"] = frame.opsets.get(schemas.domain(node.domain), 1)
@@ -276,7 +274,7 @@ class Converter:
         except BAD_OPERANDS as error:
             _stop_at_certain_failure(nodes[first:])
             message = f"it cannot take the inputs {inputs} with its attributes ({error})"
-            raise builder.failure(ModelError, message).exception() from error
+            raise invalid(message) from error
         _stop_at_certain_failure(nodes[first:])
         return results
 

@@ -1,18 +1,14 @@
 """Classical machine learning on numbers: features, n-gram counts and decision trees."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
-from firesteel.importers.onnx.operands import choice, invalid
-from firesteel.importers.onnx.registry import operator
+from firesteel.graph import Value
+from firesteel.importers.onnx.refusals import choice, invalid, unsupported
+from firesteel.importers.onnx.registry import classical, operator
 from firesteel.symbolic import Dim
-
-classical = partial(operator, domain="ai.onnx.ml")
 
 # For each mode of a tree's node: whether it holds for a feature below, at and above the split.
 _OUTCOMES = np.array(
@@ -138,7 +134,7 @@ def _aggregate(function: str, weights: Value, targets: Value, count: int) -> Val
 def _post_transform(scores: Value, kind: int) -> Value:
     if kind not in range(3):
         message = f"post_transform {kind} is not supported, only NONE, SOFTMAX and LOGISTIC"
-        raise builder.failure(UnsupportedError, message).exception()
+        raise unsupported(message)
     return scores if kind == 0 else ops.softmax(scores) if kind == 1 else ops.sigmoid(scores)
 
 
@@ -157,7 +153,7 @@ def tf_idf(
     weights: Sequence[float] = (),
 ) -> Value:
     if pool_strings or x.dtype == dtypes.OBJECT:
-        raise builder.failure(UnsupportedError, "it does not take strings").exception()
+        raise unsupported("it does not take strings")
     _check_ids("an n-gram", ngram_indexes, symbolic.MAX_SIZE)
     tokens = ops.cast(x if x.rank == 2 else ops.reshape(x, (1, x.size)), dtypes.INT64)
     counts = ops.full((tokens.shape[0], max(ngram_indexes) + 1), 0, dtypes.FLOAT32)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.errors import ShapeError, UnsupportedError
+from firesteel.errors import ShapeError
 from firesteel.graph import Value, builder
-from firesteel.importers.onnx.operands import choice, invalid, per_channel
+from firesteel.importers.onnx.operands import per_channel
+from firesteel.importers.onnx.refusals import choice, invalid, unsupported
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import Window
 from firesteel.symbolic import Dim
@@ -65,8 +66,7 @@ def sliding_windows(
         raise builder.failure(ShapeError, message).exception()
     sizes = [n for n in kernel_shape if isinstance(n, int)]
     if len(sizes) < rank:
-        message = "the size of its kernel is not known until run time. Give it in `shapes`"
-        raise builder.failure(UnsupportedError, message).exception()
+        raise unsupported("the size of its kernel is not known until run time. Give it in `shapes`")
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and choice(auto_pad or "NOTSET", _AUTO_PADS, "auto_pad") == "NOTSET" else ()
     pads = pads or [0] * 2 * rank

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
 from firesteel.graph.core import VALUE
 from firesteel.importers.onnx.attention import append_to_cache, rotary_embedding
-from firesteel.importers.onnx.microsoft_quantized import matmul_integer_to_float, microsoft
-from firesteel.importers.onnx.operands import invalid
+from firesteel.importers.onnx.microsoft_quantized import matmul_integer_to_float
+from firesteel.importers.onnx.refusals import invalid, unsupported
+from firesteel.importers.onnx.registry import microsoft
 from firesteel.ops import heads as attention
 from firesteel.symbolic import Dim, Shape
 
@@ -19,7 +19,7 @@ from firesteel.symbolic import Dim, Shape
 def _refuse(**features: Any) -> None:
     for name, setting in features.items():
         if isinstance(setting, Value) or setting:
-            raise builder.failure(UnsupportedError, f"{name} is not supported").exception()
+            raise unsupported(f"{name} is not supported")
 
 
 def _unpadded(mask: Value, scores: Shape) -> Value:
@@ -195,8 +195,7 @@ def rotary_embedding_from_offset(
     if x.rank == 3 and not num_heads:
         count = x.shape[2] // symbolic.maximum(2 * cos.shape[1], 1)
         if not isinstance(count, int):
-            message = "the number of heads is not known until run time"
-            raise builder.failure(UnsupportedError, message).exception()
+            raise unsupported("the number of heads is not known until run time")
         num_heads = count
     return rotary_embedding(x, cos, sin, positions, num_heads=num_heads, **options)
 

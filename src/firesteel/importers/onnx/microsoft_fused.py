@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from firesteel import dtypes, ops
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
 from firesteel.graph.core import VALUE
 from firesteel.importers.onnx.linear import conv, gemm
-from firesteel.importers.onnx.microsoft_quantized import microsoft, real
+from firesteel.importers.onnx.microsoft_quantized import real
 from firesteel.importers.onnx.normalization import layer_norm, rms_norm
-from firesteel.importers.onnx.registry import operator
+from firesteel.importers.onnx.refusals import unsupported
+from firesteel.importers.onnx.registry import microsoft, operator
 from firesteel.importers.onnx.standard import standard
 from firesteel.ops import activations
 
@@ -134,7 +134,7 @@ def _activate(x: Value, name: str, parameters: dict[str, float]) -> Value:
     if not name:
         return x
     if name not in _ACTIVATIONS:
-        raise builder.failure(UnsupportedError, f"the activation {name!r}").exception()
+        raise unsupported(f"the activation {name!r}")
     if name == "Clip":
         return ops.clip(x, parameters.get("min"), parameters.get("max"))
     return standard(name, x, **parameters)

@@ -6,17 +6,15 @@ from typing import Any
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.dtypes import FLOAT32, UINT8
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
-from firesteel.importers.onnx.operands import invalid
+from firesteel.graph import Value
 from firesteel.importers.onnx.quantization import product_scale, qlinear_conv, requantize
-from firesteel.importers.onnx.registry import operator
+from firesteel.importers.onnx.refusals import invalid, unsupported
+from firesteel.importers.onnx.registry import microsoft
 from firesteel.importers.onnx.standard import standard, standard_all
 from firesteel.ops import projections, quantization
 from firesteel.ops.block_weights import QuantizedWeights
 from firesteel.ops.quantization import spread
 
-microsoft = partial(operator, domain="com.microsoft")
 _INT8_ACCURACY = 4
 
 
@@ -190,8 +188,7 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> Value:
     if weight_prepacked or bits not in (2, 4, 8):
-        message = "its weights must have 2, 4 or 8 bits, and must not be packed for a GPU"
-        raise builder.failure(UnsupportedError, message).exception()
+        raise unsupported("its weights must have 2, 4 or 8 bits, and must not be packed for a GPU")
     blocks = symbolic.ceil_div(K, block_size)
     packed = ops.reshape(packed, (N, blocks * block_size * bits // 8))
     if zeros is not None and zeros.dtype == UINT8:
@@ -230,7 +227,7 @@ def gather_block_quantized(
     flat = ops.where(inside, ops.where(flat < 0, flat + count, flat), 0)
     block = block_size or data.shape[blocked]
     if not isinstance(block, int):
-        raise builder.failure(UnsupportedError, "its block size is not known").exception()
+        raise unsupported("its block size is not known")
 
     # Only the rows that are picked get unpacked, so a table of embeddings stays small.
     codes = ops.take(data, flat, gathered)

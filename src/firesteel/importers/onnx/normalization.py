@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from firesteel import ops
 from firesteel.graph import Value
-from firesteel.importers.onnx.operands import invalid, per_channel
+from firesteel.importers.onnx.operands import per_channel
 from firesteel.importers.onnx.pooling import lp_norm
+from firesteel.importers.onnx.refusals import invalid
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import Window, normalization, pooling
 from firesteel.ops.activations import in_float32

@@ -1,18 +1,18 @@
-"""Operands that many operators share: axes, bounds and choices.
+"""Operands that many operators share: axes and bounds.
 
 Axes may be known only at run time. The result's rank is still certain, so each axis gets a
 condition for "it is listed", and sizes select on those. Constant axes make them all 0 or 1.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.errors import ModelError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
 from firesteel.graph.core import VALUE
 from firesteel.importers.onnx import strings
+from firesteel.importers.onnx.refusals import invalid
 from firesteel.importers.onnx.registry import supported
 from firesteel.symbolic import MAX_SIZE, Dim
 
@@ -22,16 +22,6 @@ def literal(data: np.ndarray, name: str = "") -> Value:
     if supported(data.dtype) == dtypes.OBJECT:
         return strings.constant(data)
     return ops.constant(data, name=name)
-
-
-def invalid(message: str) -> Exception:
-    return builder.failure(ModelError, message).exception()
-
-
-def choice(value: str, allowed: Collection[str], attribute: str) -> str:
-    if value not in allowed:
-        raise invalid(f"{attribute} is {value!r}, not one of {', '.join(allowed)}")
-    return value
 
 
 def clamped(x: Value | Sequence[int], low: int = -MAX_SIZE) -> list[Dim]:

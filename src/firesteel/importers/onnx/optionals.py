@@ -12,7 +12,7 @@ from firesteel import dtypes, ops
 from firesteel.errors import DataError
 from firesteel.graph import Value, builder
 from firesteel.importers.onnx import containers, host
-from firesteel.importers.onnx.operands import invalid
+from firesteel.importers.onnx.refusals import invalid
 from firesteel.importers.onnx.registry import operator
 from firesteel.importers.onnx.sequences import Element, Held, TensorSequence
 

@@ -5,16 +5,15 @@ from typing import Any
 
 from firesteel import dtypes, ops
 from firesteel.dtypes import FLOAT32
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
 from firesteel.importers.onnx.linear import conv
-from firesteel.importers.onnx.operands import invalid
-from firesteel.importers.onnx.registry import element_type, operator
+from firesteel.importers.onnx.refusals import invalid, unsupported
+from firesteel.importers.onnx.registry import element_type, microsoft, operator
 from firesteel.ops import gguf, narrow_types, quantization
 from firesteel.ops.quantization import of_columns, of_rows, spread
 
 
-@operator("QuantizeLinear", domain="com.microsoft")
+@microsoft("QuantizeLinear")
 @operator("QuantizeLinear", since=10)
 def quantize_linear(
     x: Value,
@@ -39,7 +38,7 @@ def quantize_linear(
     return quantization.round_to(ops.cast(x, working) / scale, zero, dtype, bool(saturate))
 
 
-@operator("DequantizeLinear", domain="com.microsoft")
+@microsoft("DequantizeLinear")
 @operator("DequantizeLinear", since=10)
 def dequantize_linear(
     x: Value,
@@ -67,11 +66,11 @@ def dequantize_packed(
 ) -> Value:
     family, _, name = format.partition(":")
     if family != "gguf":
-        raise builder.failure(UnsupportedError, f"the format {format!r} is not GGUF's").exception()
+        raise unsupported(f"the format {format!r} is not GGUF's")
     return ops.cast(gguf.decode(x, name, shape), element_type(output_dtype))
 
 
-@operator("MatMulInteger16", domain="com.microsoft")
+@microsoft("MatMulInteger16")
 @operator("MatMulInteger", since=10)
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None

@@ -6,7 +6,7 @@ from firesteel import dtypes, ops, symbolic
 from firesteel.dtypes import DType
 from firesteel.errors import ModelError
 from firesteel.graph import Value
-from firesteel.importers.onnx.operands import invalid
+from firesteel.importers.onnx.refusals import invalid
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import random
 from firesteel.symbolic import Dim

@@ -8,7 +8,7 @@ from typing import Any
 from firesteel import ops
 from firesteel.errors import ModelError
 from firesteel.graph import Value
-from firesteel.importers.onnx.operands import choice
+from firesteel.importers.onnx.refusals import choice
 from firesteel.importers.onnx.registry import operator
 from firesteel.importers.onnx.standard import standard
 from firesteel.ops import recurrent

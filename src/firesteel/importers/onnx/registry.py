@@ -10,13 +10,13 @@ Two keyword names are reserved: `opset` is the model's version of the operator's
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from firesteel import dtypes
-from firesteel.errors import ModelError, UnsupportedError
-from firesteel.graph import builder
+from firesteel.importers.onnx.refusals import invalid, unsupported
 
 Convert = Callable[..., Any]
 _F = TypeVar("_F", bound=Convert)
@@ -38,6 +38,10 @@ def operator(*names: str, domain: str = "", since: int = 1) -> Callable[[_F], _F
     return register
 
 
+microsoft = partial(operator, domain="com.microsoft")
+classical = partial(operator, domain="ai.onnx.ml")
+
+
 def find(domain: str, name: str, opset: int) -> Convert | None:
     versions = OPERATORS.get((domain, name), {})
     fitting = [since for since in versions if since <= opset]
@@ -49,10 +53,10 @@ def element_type(code: int) -> dtypes.DType:
     try:
         return supported(ir.DataType(code).numpy())
     except (TypeError, ValueError):
-        raise builder.failure(ModelError, f"{code!r} is not an element type").exception() from None
+        raise invalid(f"{code!r} is not an element type") from None
 
 
 def supported(dtype: dtypes.DType) -> dtypes.DType:
     if dtype.kind == "c":
-        raise builder.failure(UnsupportedError, f"{dtype} tensors are not supported").exception()
+        raise unsupported(f"{dtype} tensors are not supported")
     return dtype

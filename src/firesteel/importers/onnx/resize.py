@@ -7,7 +7,7 @@ from firesteel import dtypes, ops, symbolic
 from firesteel.errors import ModelError
 from firesteel.graph import Value
 from firesteel.graph.primitives import Concat
-from firesteel.importers.onnx.operands import choice, invalid
+from firesteel.importers.onnx.refusals import choice, invalid
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import resize
 

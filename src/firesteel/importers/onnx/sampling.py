@@ -7,13 +7,13 @@ from firesteel import dtypes, ops, symbolic
 from firesteel.errors import ModelError
 from firesteel.graph import Value
 from firesteel.importers.onnx.linear import sliding_windows, with_bias
-from firesteel.importers.onnx.operands import choice, invalid
-from firesteel.importers.onnx.registry import operator
+from firesteel.importers.onnx.refusals import choice, invalid
+from firesteel.importers.onnx.registry import microsoft, operator
 from firesteel.ops import resize, sampling
 
 
 @operator("GridSample")
-@operator("GridSample", domain="com.microsoft")
+@microsoft("GridSample")
 def grid_sample(
     x: Value,
     grid: Value,

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.errors import ModelError, UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.errors import ModelError
+from firesteel.graph import Value
 from firesteel.graph.core import VALUE
-from firesteel.importers.onnx.operands import choice, invalid
+from firesteel.importers.onnx.refusals import choice, invalid, unsupported
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import recurrent
 
@@ -20,11 +20,9 @@ def _addressed(x: Value, tuples: Value, batch: int = 0) -> list[Value]:
     """An index for each axis of `x`. The last axis of `tuples` picks after the batch axes."""
     width = tuples.shape[-1] if tuples.rank else -1
     if not isinstance(width, int):
-        message = "the length of its index tuples is not known until run time"
-        raise builder.failure(UnsupportedError, message).exception()
+        raise unsupported("the length of its index tuples is not known until run time")
     if not (0 <= batch < min(tuples.rank, x.rank) and batch + width <= x.rank):
-        message = f"indices {tuples} with {batch} batch axes do not fit data {x}"
-        raise invalid(message)
+        raise invalid(f"indices {tuples} with {batch} batch axes do not fit data {x}")
     tuples = ops.conform(tuples, (*x.shape[:batch], *tuples.shape[batch:]), "the index tensor")
     lead = tuples.rank - 1
     shape = (*tuples.shape[:lead], *x.shape[batch + width :])
@@ -44,8 +42,7 @@ def _scatter(x: Value, updates: Value, index: Sequence[Value], reduction: str) -
     if choice(reduction, ("none", "add", "mul", "min", "max", "mean"), "reduction") == "none":
         return ops.scatter(x, updates, *index)
     if not dtypes.is_arithmetic(x.dtype) or (x.dtype == dtypes.BOOL and reduction == "mean"):
-        message = f"the reduction {reduction!r} does not take {x.dtype}"
-        raise builder.failure(UnsupportedError, message).exception()
+        raise unsupported(f"the reduction {reduction!r} does not take {x.dtype}")
     if reduction == "mean":
         return _scatter_mean(x, updates, index)
     if x.dtype == dtypes.BOOL:

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from firesteel import dtypes
-from firesteel.errors import ModelError, UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.errors import UnsupportedError
+from firesteel.graph import Value
+from firesteel.importers.onnx.refusals import invalid
 
 # The first word that a type's name holds, in ONNX's spelling or NumPy's, gives its kind.
 _KINDS = {
@@ -56,11 +57,10 @@ def check_inputs(node: ir.Node, opset: int, inputs: Sequence[Any]) -> None:
         item = inputs[n] if n < len(inputs) else None
         # Exporters leave out Resize's `roi`, which opset 11 requires and ONNX Runtime does not.
         if item is None and formal.option == formal.option.Single and node.op_type != "Resize":
-            raise builder.failure(ModelError, f"its input {formal.name!r} is missing").exception()
+            raise invalid(f"its input {formal.name!r} is missing")
         if item is not None and _kind(item) not in _kinds(node.op_type, node.domain, formal.name):
             found = item.dtype.name if isinstance(item, Value) else "a sequence or an optional"
-            message = f"its input {formal.name!r} cannot be {found}"
-            raise builder.failure(ModelError, message).exception()
+            raise invalid(f"its input {formal.name!r} cannot be {found}")
 
 
 def _kind(item: Any) -> str:
@@ -87,7 +87,7 @@ def expand(
         return None, attributes
     check_inputs(node, opset, inputs)
     if unknown := sorted(attributes.keys() - schema.attributes.keys()):
-        raise builder.failure(ModelError, f"it has no attribute {unknown[0]!r}").exception()
+        raise invalid(f"it has no attribute {unknown[0]!r}")
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
     attributes = {a.name: ir.serde.deserialize_attribute(a) for a in defaults} | attributes
     if schema.has_function:
@@ -97,8 +97,7 @@ def expand(
     else:
         body = _body_in_context(schema, node, opset, inputs, attributes)
     if not body:
-        message = f"it cannot take the inputs {list(inputs)} with its attributes"
-        raise builder.failure(ModelError, message).exception()
+        raise invalid(f"it cannot take the inputs {list(inputs)} with its attributes")
     return ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)), attributes
 
 
@@ -129,7 +128,7 @@ def _body_in_context(
         onnx.checker.ValidationError,
         onnx.shape_inference.InferenceError,
     ) as error:
-        raise builder.failure(ModelError, str(error)).exception() from error
+        raise invalid(str(error)) from error
 
 
 def _type_proto(item: Any) -> onnx.TypeProto:

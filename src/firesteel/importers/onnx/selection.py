@@ -1,8 +1,8 @@
 """Operators that choose elements by their values."""
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
+from firesteel.importers.onnx.refusals import unsupported
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import selection
 
@@ -10,7 +10,7 @@ from firesteel.ops import selection
 def _numbers(x: Value) -> Value:
     if not dtypes.is_arithmetic(x.dtype):
         kind = "strings" if x.dtype == dtypes.OBJECT else x.dtype.name
-        raise builder.failure(UnsupportedError, f"it does not take {kind}").exception()
+        raise unsupported(f"it does not take {kind}")
     return x
 
 

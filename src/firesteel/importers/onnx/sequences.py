@@ -15,12 +15,12 @@ import onnx_ir as ir
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.dtypes import INT64, DType
-from firesteel.errors import DataError, UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.errors import DataError
+from firesteel.graph import Value
 from firesteel.importers.onnx import containers, host
 from firesteel.importers.onnx.containers import Form
 from firesteel.importers.onnx.converter import Body
-from firesteel.importers.onnx.operands import invalid
+from firesteel.importers.onnx.refusals import invalid, unsupported
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.symbolic import Dim
 
@@ -64,7 +64,7 @@ class Element:
     def sizes(self) -> list[int | None]:
         if self.shape is None:
             message = "the tensors in a sequence or optional have no single rank that is known"
-            raise builder.failure(UnsupportedError, message).exception()
+            raise unsupported(message)
         return list(self.shape)
 
     def fetch(self, name: str, inputs: Sequence[Value], **attributes: Any) -> Value:

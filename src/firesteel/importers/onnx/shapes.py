@@ -10,7 +10,8 @@ from firesteel.graph import Value
 from firesteel.graph.primitives import Map
 from firesteel.importers.onnx import operands
 from firesteel.importers.onnx.cases import decide, insist_on_size
-from firesteel.importers.onnx.operands import axis_list, choice, invalid
+from firesteel.importers.onnx.operands import axis_list
+from firesteel.importers.onnx.refusals import choice, invalid
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import padding
 from firesteel.symbolic import Dim, at_least, equal, select

@@ -6,7 +6,8 @@ import numpy as np
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Value
-from firesteel.importers.onnx.operands import axis_list, choice, clamped, invalid, literal, pick
+from firesteel.importers.onnx.operands import axis_list, clamped, literal, pick
+from firesteel.importers.onnx.refusals import choice, invalid
 from firesteel.importers.onnx.registry import operator
 from firesteel.ops import padding
 from firesteel.ops.views import common_size

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from firesteel.errors import UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
 from firesteel.importers.onnx import registry
+from firesteel.importers.onnx.refusals import unsupported
 
 OPSET = 21
 
@@ -17,7 +17,7 @@ def standard_all(
     """The first outputs of an operator, as it is in one opset whatever the model's own is."""
     convert = registry.find("", name, version)
     if convert is None:
-        raise builder.failure(UnsupportedError, f"it needs the operator {name!r}").exception()
+        raise unsupported(f"it needs the operator {name!r}")
     parameters = inspect.signature(convert).parameters
     reserved = {"opset": version, "outputs": (True,) * count}
     attributes |= {key: value for key, value in reserved.items() if key in parameters}

@@ -9,13 +9,11 @@ import numpy as np
 
 from firesteel import dtypes, ops
 from firesteel.dtypes import BOOL, INT64, OBJECT, DType
-from firesteel.errors import ModelError, UnsupportedError
-from firesteel.graph import Value, builder
+from firesteel.graph import Value
 from firesteel.importers.onnx import host
-from firesteel.importers.onnx.registry import operator
+from firesteel.importers.onnx.refusals import choice, invalid, unsupported
+from firesteel.importers.onnx.registry import classical, operator
 from firesteel.ops import narrow_types
-
-ML = "ai.onnx.ml"
 
 
 def _text(item: Any) -> str:
@@ -31,7 +29,7 @@ def constant(array: np.ndarray) -> Value:
 def _strings(*tensors: Value) -> list[Value]:
     for x in tensors:
         if x.dtype != OBJECT:
-            raise builder.failure(ModelError, f"it takes strings, not {x.dtype.name}").exception()
+            raise invalid(f"it takes strings, not {x.dtype.name}")
     return ops.broadcast(*tensors)
 
 
@@ -73,12 +71,10 @@ def string_normalizer(
     locale: str = "",
     stopwords: Sequence[str] = (),
 ) -> Value:
-    if case_change_action not in ("LOWER", "UPPER", "NONE"):
-        message = f"case_change_action is {case_change_action!r}, not LOWER, UPPER or NONE"
-        raise builder.failure(ModelError, message).exception()
+    choice(case_change_action, ("LOWER", "UPPER", "NONE"), "case_change_action")
     # Only these languages change the case of some letters differently from Unicode's default.
     if re.match(r"(tr|az|lt)($|[^a-z])", locale):
-        raise builder.failure(UnsupportedError, f"the locale {locale!r}").exception()
+        raise unsupported(f"the locale {locale!r}")
     lead = (1,) if x.rank > 1 else ()
     inputs = _strings(ops.conform(x, (*lead, x.shape[-1]), "the input"))
     rule = {
@@ -99,14 +95,14 @@ def regex_full_match(x: Value, *, pattern: str) -> Value:
             raise re.error("Python would read a POSIX class as a plain set")
     except re.error as error:
         message = f"the pattern {pattern!r} is not one that Python's `re` shares with RE2: {error}"
-        raise builder.failure(UnsupportedError, message).exception() from None
+        raise unsupported(message) from None
     return host.call("RegexFullMatch", _strings(x), (BOOL, x.shape), pattern=pattern)
 
 
 def _encode(x: Value, keys: np.ndarray, values: np.ndarray, default: Any) -> Value:
     """Each element's value, or the default. Of equal keys the last counts, and NaN is a key."""
     if keys.ndim != 1 or keys.shape != values.shape:
-        raise builder.failure(ModelError, "there is not one value for each key").exception()
+        raise invalid("there is not one value for each key")
     if keys.dtype == OBJECT:
         texts = list(map(_text, keys))
         found = host.call("LabelEncoder", _strings(x), (INT64, x.shape), keys=texts)
@@ -125,11 +121,11 @@ _LISTS = {"strings": OBJECT, "int64s": INT64, "floats": dtypes.FLOAT32, "tensor"
 def _one_list(attributes: dict[str, Any], role: str) -> np.ndarray:
     given = [kind for kind in _LISTS if f"{role}_{kind}" in attributes]
     if len(given) != 1:
-        raise builder.failure(ModelError, f"it needs exactly one list of {role}").exception()
+        raise invalid(f"it needs exactly one list of {role}")
     return np.array(attributes[f"{role}_{given[0]}"], _LISTS[given[0]])
 
 
-@operator("LabelEncoder", domain=ML, since=2)
+@classical("LabelEncoder", since=2)
 def label_encoder(
     x: Value,
     *,
@@ -144,13 +140,13 @@ def label_encoder(
     return _encode(x, keys, values, by_kind if default_tensor is None else default_tensor)
 
 
-@operator("LabelEncoder", domain=ML)
+@classical("LabelEncoder")
 def label_encoder_of_classes(x: Value, *, classes_strings: Sequence[str], **defaults: Any) -> Value:
     numbers = range(len(classes_strings))
     return category_mapper(x, cats_strings=classes_strings, cats_int64s=numbers, **defaults)
 
 
-@operator("CategoryMapper", domain=ML)
+@classical("CategoryMapper")
 def category_mapper(
     x: Value,
     *,
@@ -165,7 +161,7 @@ def category_mapper(
     return _encode(x, numbers, texts, default_string)
 
 
-@operator("ZipMap", domain=ML)
+@classical("ZipMap")
 def zip_map(
     x: Value, *, classlabels_strings: Sequence[str] = (), classlabels_int64s: Sequence[int] = ()
 ) -> Value:

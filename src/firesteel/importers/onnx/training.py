@@ -7,7 +7,7 @@ from firesteel import dtypes, ops
 from firesteel.errors import ModelError
 from firesteel.graph import Value
 from firesteel.graph.core import VALUE
-from firesteel.importers.onnx.operands import choice
+from firesteel.importers.onnx.refusals import choice
 from firesteel.importers.onnx.registry import operator
 
 optimizer = partial(operator, domain="ai.onnx.preview.training")
