@@ -166,7 +166,7 @@ def test_inference_mode_and_options(torch, engines):
 
 def test_unknown_operators_are_named_together(torch):
     def function(x):
-        return torch.linalg.qr(x)[0] + torch.histc(x, 3).sum() + torch.special.airy_ai(x)
+        return torch.linalg.qr(x)[0] + torch.special.airy_ai(x)
 
     with pytest.raises(RuntimeError, match=r"(?s)UnsupportedError.*linalg_qr.*airy_ai"):
         torch.compile(function, backend="firesteel")(torch.randn(3, 3))

@@ -22,6 +22,8 @@ from firesteel.importers.pytorch import translation
 from firesteel.importers.unknown import unknown_operators
 
 _MODEL = "model"
+_GRAPH = constants.MODELS_FILENAME_FORMAT.format(_MODEL)
+_RAW = (constants.WEIGHT_FILENAME_PREFIX, constants.TENSOR_CONSTANT_FILENAME_PREFIX)
 _IF_TRUSTED = "If you trust the file, give Firesteel the result of torch.export.load"
 _NAME, _PATH = re.compile(r"\w*"), re.compile(r"[\w.-]*")
 _PATHS = ("parameter_name", "buffer_name", "tensor_constant_name")  # Through a model's modules.
@@ -46,6 +48,7 @@ def load(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Any
     try:
         file = os.fspath(source) if is_path else io.BytesIO(source)  # type: ignore[arg-type]
         with _package.PT2ArchiveReader(file) as archive:
+            _refuse_code(archive, what)
             return _program(archive, what)
     except Error:
         raise
@@ -56,9 +59,9 @@ def load(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Any
         ) from error
 
 
-def _program(archive: Any, what: str) -> Any:
+def _refuse_code(archive: Any, what: str) -> None:
     names = archive.get_file_names()
-    if (graph := constants.MODELS_FILENAME_FORMAT.format(_MODEL)) not in names:
+    if _GRAPH not in names:
         raise UnsupportedError(
             f"{what} has no graph from torch.export.save. It is an AOTInductor package, which "
             "holds only compiled code, or is from an old PyTorch. Export the model again"
@@ -69,17 +72,18 @@ def _program(archive: Any, what: str) -> Any:
     ):
         if f"{folder}{_MODEL}.pt" in names:
             raise UnsupportedError(f"{what} has its weights in a pickle. {_IF_TRUSTED}")
-        for name, entry in _package._load_payload_config(
-            archive, config.format(_MODEL)
-        ).config.items():
-            raw = (constants.WEIGHT_FILENAME_PREFIX, constants.TENSOR_CONSTANT_FILENAME_PREFIX)
-            if entry.use_pickle or not entry.path_name.startswith(raw):
+        payloads = _package._load_payload_config(archive, config.format(_MODEL))
+        for name, entry in payloads.config.items():
+            if entry.use_pickle or not entry.path_name.startswith(_RAW):
                 raise UnsupportedError(
                     f"{what} has {name!r} in a pickle, and to open that would run its code. "
                     f"{_IF_TRUSTED}"
                 )
             _check_name(name, what, _PATH)
-    document = json.loads(archive.read_bytes(graph))
+
+
+def _program(archive: Any, what: str) -> Any:
+    document = json.loads(archive.read_bytes(_GRAPH))
     rules, module = document.pop("guards_code", []), document["graph_module"]
     document.pop("torch_version", None)
     module.pop("treespec_namedtuple_fields", None)

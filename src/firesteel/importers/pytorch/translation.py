@@ -1,7 +1,7 @@
 """From a lowered FX graph to an ONNX model, with the functions of PyTorch's own exporter.
 
 `torch.onnx.export` takes no graph from `torch.compile`. At each call it would also trace again,
-load those functions anew and optimize the result, which takes 20 times as long as translating.
+load those functions anew and optimize the result, which takes many times as long as translating.
 """
 
 import copy

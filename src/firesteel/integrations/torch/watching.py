@@ -41,16 +41,16 @@ def digests(weights: Sequence[Any]) -> list[Digest]:
     storages = [weight.untyped_storage() for weight in weights]
     own = {x for weight in weights for x in (weight, weight._base) if x is not None}
     holders = Counter(x.untyped_storage() for x in own)
-    is_from_file = cache(_FileMappings)
+    file_mappings = cache(_FileMappings)
     with _lock:
         for storage, weight in dict(zip(storages, weights, strict=True)).items():
             if is_marked(weight) and storage in _checksums:
                 continue
-            # NumPy's alias holds the storage, and leaves it not resizable. This name holds it too.
+            # NumPy's alias holds the storage, and leaves it not resizable. Its Python object adds 1.
             is_held = torch._C._storage_Use_Count(storage._cdata) > holders[storage] + 1
             if storage not in _foreign and (storage.resizable() or not is_held):
                 markings += 1  # Before the mark, which another thread may see at once.
-                if not _mark(weight) and _address(weight) in is_from_file():
+                if not _mark(weight) and _address(weight) in file_mappings():
                     storage._swap_data_ptr_(storage.clone())
                 if not _mark(weight):
                     _foreign.add(storage)
