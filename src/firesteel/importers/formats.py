@@ -153,7 +153,7 @@ def _of_contents(head: bytes, source: Path | io.BytesIO, suffix: str, what: str)
         return Format.CAFFE_WEIGHTS
     if head.startswith(b"\x08"):  # ONNX begins with its version.
         return Format.ONNX
-    if _GRAPH.match(head):
+    if suffix == ".pb" or _GRAPH.match(head):
         return Format.GRAPH
     if _GRAPH_TEXT.search(head) and suffix != ".prototxt":
         return Format.GRAPH_TEXT

@@ -48,7 +48,9 @@ def test_a_frozen_graph_finds_its_own_ends(frozen):
     engine = fs.build(path, shapes={"x": ("n", "h", fs.Range(1, 9, "w"), 3)})
     assert [(x.name, x.shape) for x in engine.inputs] == [("x", ("n", "h", "w", 3))]
     assert_close(engine.run({"x": X})["y"], values["y"])
-    assert list(engine.run([X])) == ["y", "best", "best:1"]
+    launches = engine.image.manifest.programs[0].launches
+    assert any(("Conv2D", "Conv") in map(tuple, launch.layers) for launch in launches)
+    assert list(engine.run({"x:0": X})) == ["y", "best", "best:1"]
     assert_close(engine.run([X])["best:1"], values["best:1"])
 
 
@@ -208,6 +210,15 @@ def test_keras_models(tf, tmp_path, suffix):
     inputs = {"words": np.arange(10, dtype=np.int32).reshape(2, 5) % 9, "image": X}
     found = fs.build(tmp_path / f"model{suffix}" if suffix else model).run(inputs)
     assert_close([found["sum"], found["seen"]], [y.numpy() for y in model(list(inputs.values()))])
+
+
+def test_what_tf2onnx_lacks(tf):
+    layers = tf.keras.layers
+    grouped = layers.Conv2D(6, 3, groups=3, activation="gelu")
+    model = tf.keras.Sequential([tf.keras.Input(X.shape[1:]), grouped])
+    call = tf.function(lambda x: tf.math.log1p(tf.math.expm1(model(x)) / 2))
+    engine = fs.build(call, shapes={"x": X.shape})
+    assert_close(engine.run([X])["output_0"], call(X).numpy())
 
 
 def test_a_keras_application_matches_and_moves_nothing(tmp_path):

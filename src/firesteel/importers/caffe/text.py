@@ -121,7 +121,7 @@ def parse(data: bytes, what: str) -> Message:
 def _message(tokens: Any, closer: str, depth: int) -> Message:
     if depth > MAX_NESTING:
         raise LimitError(f"the prototxt's blocks nest more than {MAX_NESTING} deep")
-    message = Message(line=tokens.ParseError("").GetLine())
+    message = Message(line=tokens.ParseError("").GetLine() or 1)
     if closer:
         tokens.NextToken()
     while not tokens.TryConsume(closer):

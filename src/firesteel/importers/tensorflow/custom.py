@@ -19,7 +19,7 @@ from firesteel import dtypes, graph, symbolic
 from firesteel.errors import ShapeError, UnsupportedError
 from firesteel.graph import Source, Value, builder
 from firesteel.importers.onnx import files
-from firesteel.importers.tensorflow import nodes
+from firesteel.importers.tensorflow import gaps, nodes
 from firesteel.importers.unknown import unknown_operators
 
 OPSET = 18
@@ -100,7 +100,8 @@ def refuse_unknown(whole: Any, ends: Sequence[str], operators: Sequence[Any]) ->
         return [node for node in nodes.every_node(part) if _call(node)[0] not in known]
 
     if unknown := [node for node in others(whole) if not nodes.definition(node.op)]:
-        mapped, needed = handler.tf_op.create_mapping(OPSET, []), others(nodes.part(whole, ends))
+        mapped = {*handler.tf_op.create_mapping(OPSET, []), *gaps.SPELLED_OUT}
+        needed = others(nodes.part(whole, ends))
         unknown += [x for x in needed if not (x.op in mapped or x.op.startswith(_REWRITTEN))]
         raise unknown_operators(dict.fromkeys((node.op, node.name) for node in unknown))
 

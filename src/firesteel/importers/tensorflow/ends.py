@@ -27,6 +27,11 @@ class Part:
     outputs: dict[str, str]
     renamed: dict[str, str]  # From each spelling in the keywords to the engine's name.
 
+    @property
+    def names(self) -> dict[str, str]:
+        """One name for each tensor, which is that of the input if it is one."""
+        return {tensor: name for name, tensor in (*self.outputs.items(), *self.inputs.items())}
+
 
 def choose(frozen: Frozen, reading: Mapping[str, Any]) -> Part:
     """A tensor has its signature's name, or the keywords' first spelling, or else has no `:0`."""

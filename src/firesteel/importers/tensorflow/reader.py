@@ -1,5 +1,6 @@
 """From a frozen graph to an ONNX model."""
 
+import copy
 import logging
 import threading
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from firesteel.errors import Error, ModelError, OptionError
 from firesteel.format.operators import listed
 from firesteel.graph import Network
 from firesteel.importers.onnx import read as read_onnx
-from firesteel.importers.tensorflow import custom, ends, nodes, sources
+from firesteel.importers.tensorflow import custom, ends, gaps, nodes, sources
 
 _CONVERTING = threading.RLock()  # tf2onnx keeps a model's functions in a global table.
 _MESSAGE_SHOWN = 600
@@ -57,11 +58,11 @@ def _reporting() -> Iterator[None]:
 
 def _convert(part: ends.Part, tables: Mapping[Any, Any]) -> onnx.ModelProto:
     inputs, outputs = (list(dict.fromkeys(x.values())) for x in (part.inputs, part.outputs))
+    gaps.allow_inlining(part.graph)
     with tf.Graph().as_default():  # So that nothing is added to the user's own.
         folded = tf_loader.tf_optimize(inputs, outputs, part.graph)
     custom.copy_shapes(part.graph, folded)
     live = nodes.imported(folded)
-    ends_by_name = [*part.outputs.items(), *part.inputs.items()]
     with live.as_default():
         graph = tfonnx.process_tf_graph(
             live,
@@ -69,14 +70,31 @@ def _convert(part: ends.Part, tables: Mapping[Any, Any]) -> onnx.ModelProto:
             input_names=inputs,
             output_names=outputs,
             initialized_tables=tables,
-            tensors_to_rename={tensor: name for name, tensor in ends_by_name},
+            custom_rewriter=[gaps.spell_out],
+            tensors_to_rename=part.names,
         )
-        model = optimizer.optimize_graph(graph).make_model("from TensorFlow")
+        convolutions = gaps.convolution_names(graph)
+        model = _optimized(graph).make_model("from TensorFlow")
+    gaps.restore_names(model, convolutions)
+    _declare_ends(model, part)
+    return model
+
+
+def _optimized(graph: Any) -> Any:
+    """To survive a pass that fails, tf2onnx copies the graph before each, which is slow."""
+    spare = copy.deepcopy(graph)
+    try:
+        return optimizer.optimize_graph(graph, catch_errors=False)
+    except Exception:
+        return optimizer.optimize_graph(spare, catch_errors=True)
+
+
+def _declare_ends(model: onnx.ModelProto, part: ends.Part) -> None:
+    """List the inputs and outputs in the part's order."""
     made = {value.name for value in model.graph.output}
     for name, tensor in part.outputs.items():
         if name not in made:  # A signature may give one tensor several names.
-            twin = next(x for x, same in reversed(ends_by_name) if same == tensor)
-            model.graph.node.append(onnx.helper.make_node("Identity", [twin], [name]))
+            model.graph.node.append(onnx.helper.make_node("Identity", [part.names[tensor]], [name]))
     declared = {value.name: value for value in model.graph.input}
     for size in (size for x in declared.values() for size in x.type.tensor_type.shape.dim):
         size.ClearField("dim_param")  # tf2onnx makes up a name for each free size.
@@ -84,4 +102,3 @@ def _convert(part: ends.Part, tables: Mapping[Any, Any]) -> onnx.ModelProto:
     del model.graph.input[:], model.graph.output[:]
     model.graph.input.extend(ordered)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in part.outputs)
-    return model
