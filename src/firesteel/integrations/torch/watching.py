@@ -46,7 +46,7 @@ def digests(weights: Sequence[Any]) -> list[Digest]:
         for storage, weight in dict(zip(storages, weights, strict=True)).items():
             if is_marked(weight) and storage in _checksums:
                 continue
-            # NumPy's alias holds the storage, and leaves it not resizable. Its Python object adds 1.
+            # An alias in NumPy holds it and leaves it not resizable. `storage` holds it too.
             is_held = torch._C._storage_Use_Count(storage._cdata) > holders[storage] + 1
             if storage not in _foreign and (storage.resizable() or not is_held):
                 markings += 1  # Before the mark, which another thread may see at once.
