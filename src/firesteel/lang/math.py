@@ -43,8 +43,19 @@ _ERF_LARGE = (
     7.86208141e-05,
     1.41511316e-05,
 )
-# (tanh(x) - x) / x³ in x², for |x| <= 0.625.
-_TANH_SMALL = (-0.333332851, 0.133315152, -0.0537451456, 0.020655221, -0.00572163217)
+# (asin(x) - x) / x³ in x², for |x| <= 0.5.
+_ASIN = (0.166667539, 0.0749524173, 0.0454771043, 0.0241475724, 0.0422186186)
+# (atan(x) - x) / x³ in x², for |x| <= 1.
+_ATAN = (
+    -0.33333167,
+    0.199941371,
+    -0.142142086,
+    0.10678938,
+    -0.0758057275,
+    0.0435534709,
+    -0.016581139,
+    0.00297457843,
+)
 # (2 atanh(s) - 2s) / s³ in s², for |s| <= 0.1716.
 _LOG = (0.666666851, 0.39988758, 0.295808036)
 # (sin(r) - r) / r³ in r², for |r| <= pi / 2.
@@ -62,12 +73,17 @@ def polynomial(x: Number, coefficients: Sequence[float]) -> Number:
     return total
 
 
-def _exp_parts(x: Number) -> tuple[Number, Number]:
-    """`m` and `n` with `exp(x) = m * 2**n`. The low bits of `n` are the exponent."""
+def _reduced(x: Number) -> tuple[Number, Number]:
+    """`r` and `n` with `x = r + n * ln(2)`. The low bits of `n` are the exponent."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    r = fma(n, -_LN2[1], fma(n, -_LN2[0], x))
-    return polynomial(r, (1.0, 1.0, *_EXP)), bitcast(shifted, INT32)
+    return fma(n, -_LN2[1], fma(n, -_LN2[0], x)), bitcast(shifted, INT32)
+
+
+def _exp_parts(x: Number) -> tuple[Number, Number]:
+    """`m` and the bits of `n`, with `exp(x) = m * 2**n`."""
+    r, bits = _reduced(x)
+    return polynomial(r, (1.0, 1.0, *_EXP)), bits
 
 
 def _power_of_two(n: Number) -> Number:
@@ -110,25 +126,76 @@ def erf(x: Number) -> Number:
 
 
 def tanh(x: Number) -> Number:
-    """Within 2 ULP. It reaches 1, and never passes it."""
-    size, square = abs(x), x * x
-    m, bits = _exp_parts(minimum(size + size, 20.0))
-    large = 1.0 - 2.0 / fma(m, _power_of_two(bits), 1.0)
-    small = fma(size * square, polynomial(square, _TANH_SMALL), size)
-    return _with_sign_of(x, select(size < 0.625, small, large))
+    """Within 2.5 ULP. It reaches 1, and never passes it."""
+    r, bits = _reduced(minimum(abs(x) + abs(x), 20.0))
+    power, excess = _power_of_two(bits), fma(r * r, polynomial(r, _EXP), r)
+    less_one = fma(excess, power, power - 1.0)
+    return _with_sign_of(x, less_one / (less_one + 2.0))
+
+
+def _near_one(bits: Number) -> tuple[Number, Number]:
+    """`m` within a factor of the root of 2 from 1, and `n`, such that the float is `m * 2**n`."""
+    exponent = (bits - bitcast(number(math.sqrt(0.5)), INT32)) >> 23
+    return bitcast(bits - (exponent << 23), FLOAT32), exponent
 
 
 def log(x: Number) -> Number:
     """Within 2.5 ULP."""
     is_subnormal = x < 2.0**-126
     bits = bitcast(select(is_subnormal, x * 2.0**23, x), INT32)
-    exponent = (bits - bitcast(number(math.sqrt(0.5)), INT32)) >> 23
-    m = bitcast(bits - (exponent << 23), FLOAT32)
+    m, exponent = _near_one(bits)
     n = cast(exponent, FLOAT32) - select(is_subnormal, 23.0, 0.0)
     s = (m - 1.0) / (m + 1.0)
     small = fma(s * s * s, polynomial(s * s, _LOG), fma(n, _LN2[1], s + s))
     result = select(x < math.inf, fma(n, _LN2[0], small), x)
     return select(x <= 0.0, select(x == 0.0, -math.inf, math.nan), result)
+
+
+@kernel
+def pow(x: Number, y: Number) -> Number:
+    """Within 1.5 ULP. The exponent magnifies the logarithm's error, so that is in float64."""
+    m, exponent = _near_one(bitcast(x, INT32))
+    s = cast(m - 1.0, FLOAT64) / (cast(m, FLOAT64) + 1.0)
+    series = polynomial(s * s, [2 / math.log(2) / n for n in range(1, 12, 2)])
+    doublings = fma(s, series, cast(exponent, FLOAT64)) * cast(y, FLOAT64)
+    whole = unary("round", doublings)
+    r, n = cast((doublings - whole) * math.log(2), FLOAT32), cast(whole, FLOAT32)
+    result = polynomial(r, (1.0, 1.0, *_EXP)) * _power_of_two(bitcast(n + _ROUNDER, INT32))
+    is_zero = (bitcast(x, INT32) == 0) & (y > 0.0)
+    is_usual = is_zero | (x >= 2.0**-126) & (x < math.inf) & (abs(n) < 126.0)
+    result = select(is_zero, 0.0, result)
+    if any_lane(~is_usual):
+        result = select(is_usual, result, library("pow", x, y))
+    return result
+
+
+def _arc(x: Number) -> tuple[Number, Number]:
+    """Whether `|x|` is below a half, and then its asin, or else its acos."""
+    is_small = abs(x) < 0.5
+    square = select(is_small, x * x, fma(abs(x), -0.5, 0.5))
+    sine = select(is_small, abs(x), 2.0 * unary("sqrt", square))
+    return is_small, fma(sine * square, polynomial(square, _ASIN), sine)
+
+
+def asin(x: Number) -> Number:
+    """Within 3 ULP."""
+    is_small, angle = _arc(x)
+    return _with_sign_of(x, abs(select(is_small, angle, math.pi / 2 - angle)))
+
+
+def acos(x: Number) -> Number:
+    """Within 2 ULP."""
+    is_small, angle = _arc(x)
+    large = select(x < 0.0, math.pi - angle, angle)
+    return select(is_small, math.pi / 2 - _with_sign_of(x, angle), large)
+
+
+def atan(x: Number) -> Number:
+    """Within 2.5 ULP."""
+    is_large = abs(x) > 1.0
+    t = select(is_large, 1.0 / abs(x), abs(x))
+    angle = fma(t * t * t, polynomial(t * t, _ATAN), t)
+    return _with_sign_of(x, select(is_large, math.pi / 2 - angle, angle))
 
 
 @kernel

@@ -61,7 +61,8 @@ def average_pool(
 ) -> Value:
     """The mean of each window. Padding does not count, except for that of `counted`."""
     totals = pool("add", widen(x), sliding)
-    places = symbolic.axes(totals.shape)[2:]
+    space = totals.shape[2:]
+    places = symbolic.axes(space)
     count: Value | int = 1
     for axis, (window, n, at) in enumerate(zip(sliding, x.shape[2:], places, strict=True)):
         before, after = (counted[axis].before, counted[axis].after) if counted else (0, 0)
@@ -69,7 +70,7 @@ def average_pool(
             count = count * window.size
         else:
             taps = _taps_between(window, at, -before, n + after)
-            count = count * iota(totals.shape, taps, totals.dtype)
+            count = count * iota(space, taps, totals.dtype)
     return cast(totals / count, x.dtype)
 
 

@@ -32,9 +32,16 @@ def sample(
     ops.require(symbolic.at_least(symbolic.product(x.shape[2:]), 1), "the image is empty")
     channels = ops.reshape(ops.arange(x.shape[1]), (x.shape[1], *[1] * (coordinates[0].rank - 2)))
 
+    planes = ops.reshape(x, (*x.shape[:2], symbolic.product(x.shape[2:])))
+
+    def offset(index: list[Value]) -> Value:
+        """Within a plane. All channels share it, and so the work of finding it."""
+        *outer, last = index
+        return last + offset(outer) * x.shape[1 + len(index)] if outer else last
+
     def blend(index: list[Value], inside: list[Value]) -> Value:
         if len(index) == len(coordinates):
-            pixels = ops.gather_unchecked(x, images, channels, *index)
+            pixels = ops.gather_unchecked(planes, images, channels, offset(index))
             return ops.where(reduce(Value.__and__, inside), pixels, 0) if inside else pixels
         extent = x.shape[2 + len(index)]
         parts = []

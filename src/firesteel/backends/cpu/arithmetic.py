@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,8 +32,20 @@ _OPERATORS: dict[str, Callable[..., Number]] = {
     "abs": operator.abs,
     "where": select,
 }
-_VECTOR_MATH = {
-    f.__name__: f for f in (math.exp, math.log, math.tanh, math.erf, math.sin, math.cos)
+_VECTOR_MATH: dict[str, Any] = {
+    f.__name__: f
+    for f in (
+        math.exp,
+        math.log,
+        math.tanh,
+        math.erf,
+        math.sin,
+        math.cos,
+        math.asin,
+        math.acos,
+        math.atan,
+        math.pow,
+    )
 }
 
 
@@ -122,11 +135,10 @@ def compute(function: str, *operands: Number) -> Number:
         return lang.unary(function, operands[0])
     if function == "div":
         return operands[0] / operands[1]
+    alike = [lang.splat(x, max(x.lanes for x in operands)) for x in operands]
     if function in _VECTOR_MATH and operands[0].dtype == FLOAT32:
-        return _VECTOR_MATH[function](operands[0])
-    lanes = max(x.lanes for x in operands)
-    name = "fmod" if function == "rem" else function
-    return math.library(name, *(lang.splat(x, lanes) for x in operands))
+        return _VECTOR_MATH[function](*alike)
+    return math.library("fmod" if function == "rem" else function, *alike)
 
 
 def _extreme(function: str, a: Number, b: Number) -> Number:
@@ -150,5 +162,12 @@ def _shift(function: str, x: Number, count: Number) -> Number:
 def _divide(function: str, a: Number, b: Number) -> Number:
     """Integer division that never traps: by zero, nor of the lowest value by -1."""
     negates = (b == -1) if b.dtype.kind == "i" else lang.number(False)
-    result = lang.binary(function, a, select((b == 0) | negates, 1, b))
+    divisor = select((b == 0) | negates, 1, b)
+    if a.dtype.itemsize <= 4 and divisor.lanes > 1:
+        # Only floats divide in vectors. In float64, no rounding can reach the next integer.
+        wide = INT64 if a.dtype == UINT32 else INT32
+        quotient = cast(cast(cast(a, FLOAT64) / cast(divisor, FLOAT64), wide), a.dtype)
+        result = quotient if function == "div" else a - quotient * divisor
+    else:
+        result = lang.binary(function, a, divisor)
     return select(b == 0, 0, select(negates, -result, result))

@@ -56,6 +56,7 @@ _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     block_product.PackedBlockMatMul: block_product.generate,
     paged_attention.CachedAttention: paged_attention.generate,
     Scan: serial.generate_scan,
+    serial.ScanAcross: serial.generate_scan_across,
     Sort: serial.generate_sort,
     Suppress: serial.generate_suppress,
 }

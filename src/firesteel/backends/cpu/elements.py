@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -54,6 +55,7 @@ class Scope:
     axis: Index | None = None
     lanes: int = 1
     mask: Number | None = None
+    holding: frozenset[Dim] = frozenset()  # Conditions that are true in every lane.
 
     def at(self, positions: Mapping[Any, Any]) -> Scope:
         """The scope inside further loops."""
@@ -98,7 +100,9 @@ class Scope:
 
     def _integer(self, term: Term) -> Number:
         index = lang.number(self._in_lanes(term.indices[0], {}))
-        return arithmetic.apply("cast", term.dtype, dtypes.INT64, [index], self.target)
+        if max(map(abs, symbolic.bounds(term.indices[0]))) < 2**31:
+            index = lang.cast(index, dtypes.INT32)  # Few targets convert vectors of int64.
+        return arithmetic.apply("cast", term.dtype, index.dtype, [index], self.target)
 
     def _apply(self, term: Term) -> Number:
         if (short := rounding.shortcut(term, self.value, self.target)) is not None:
@@ -112,8 +116,12 @@ class Scope:
         moving: dict[Any, Any] = dict(picks)
         if self.axis in symbolic.symbols(dim):
             moving[self.axis] = self.indices[self.axis] + lang.lane_numbers(self.lanes)
-        if not moving:
-            return self.size(dim)
+        return self._moved(dim, moving) if moving else self.size(dim)
+
+    def _in_lane(self, dim: Dim, lane: int) -> Any:
+        return self._moved(dim, {self.axis: self.indices[self.axis] + lane})
+
+    def _moved(self, dim: Dim, moving: dict[Any, Any]) -> Any:
         fixed = {d: x for d, x in self.indices.items() if moving.keys().isdisjoint(d.symbols)}
         return lang.size(dim, fixed | moving)
 
@@ -152,8 +160,23 @@ class Scope:
             bits = memory[offset]
         elif stride == 1:
             bits = memory.load(offset, lanes, self.mask)
+        elif stride is None and self._is_often_contiguous(term):
+            first = self._in_lane(term.indices[0], 0)
+            last = self._in_lane(term.indices[0], lanes - 1)
+            if last - first == lanes - 1:
+                bits = memory.load(first, lanes)
+            else:
+                bits = memory.gather(offset)
         elif stride is None:
             bits = memory.gather(self._offsets(offset, stride), self.mask)
+        elif stride == 2 and self.mask is not None:
+            # Each half reads its even lanes, and none where the mask is off.
+            off = lang.splat(False, lanes)
+            spread = lang.shuffle(
+                self.mask, off, [lanes if n % 2 else n // 2 for n in range(2 * lanes)]
+            )
+            both = memory.load(offset, 2 * lanes, spread)
+            bits = lang.shuffle(both, both, range(0, 2 * lanes, 2))
         elif symbolic.bounds(stride) != (0, 1):
             if self.mask is not None and lang.any_lane(~self.mask):
                 bits = memory.gather(self._offsets(offset, stride), self.mask)
@@ -164,6 +187,10 @@ class Scope:
         else:
             bits = lang.splat(memory[offset], lanes)
         return arithmetic.from_memory(bits, term.dtype, self.target)
+
+    def _is_often_contiguous(self, load: Term) -> bool:
+        """As in a reflected pad: no step is longer than 1, so its ends show if all are 1."""
+        return self.mask is None and not load.operands and steepest(load.indices[0], self.axis) == 1
 
     def _strided(self, first: Pointer, stride: Dim) -> Number:
         lanes = self.lanes
@@ -176,8 +203,30 @@ class Scope:
             return lang.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
         return lang.vector([first[self.size(n * stride)] for n in range(lanes)])
 
+    def interior(
+        self, roots: Sequence[Term], columns: Sequence[Index]
+    ) -> tuple[Number, Scope] | None:
+        """Whether this vector is clear of the padding that cuts across it, at every column, and
+        the scope for when it is. None if no padding does that."""
+        edges = {
+            term.indices[0]: None
+            for term in terms.walk(roots)
+            if term.kind == "masked" and self.axis in symbolic.symbols(*term.indices)
+        }
+        is_clear, known = lang.number(True), set()
+        for edge in edges if self.mask is None else ():
+            if (nearest := _distances(edge, [self.axis, *columns])) is not None:
+                known.add(edge)
+                for distance, slope in nearest:
+                    is_clear &= (
+                        lang.number(self._in_lane(distance, (slope < 0) * (self.lanes - 1))) >= 0
+                    )
+        return (is_clear, replace(self.at({}), holding=frozenset(known))) if known else None
+
     @kernel
     def _masked(self, term: Term) -> Number:
+        if term.indices[0] in self.holding:
+            return lang.splat(self.value(term.operands[0]), self.lanes)
         inside, outside = term.operands
         holds = self._condition(term.indices[0])
         mask = self.mask
@@ -215,6 +264,36 @@ class Scope:
             )
             report(term.detail, {VALUE: lang.cast(culprit, dtypes.INT64)})
         return lang.select(valid, value, 0)
+
+
+def _distances(edges: Dim, loops: Sequence[Any]) -> list[tuple[Dim, int]] | None:
+    """For a product of linear bounds: each one's least slack over all loops but the first, and its
+    slope along the first."""
+    (factors, scale), *others = symbolic.terms(edges).items()
+    found = []
+    for factor in factors:
+        if others or scale != 1 or not isinstance(factor, Call) or factor.function != "nonnegative":
+            return None
+        form = symbolic.affine(factor.arguments[0], loops)
+        if form is None or not all(isinstance(slope, int) for slope in form[1]):
+            return None
+        slope, *rest = map(int, form[1])
+        ends = (min(s, 0) * (loop.extent - 1) for s, loop in zip(rest, loops[1:], strict=True))
+        found.append((form[0] + slope * loops[0] + sum(ends), slope))
+    return found
+
+
+def steepest(dim: Dim, loop: Any) -> float:
+    """A bound on how far `dim` moves in one step of a loop."""
+    total = 0.0
+    for factors, scale in symbolic.terms(dim).items():
+        if loop in symbolic.symbols(*factors):
+            first, *others = factors
+            if not others and isinstance(first, Call) and first.function in ("min", "max"):
+                total += abs(scale) * max(steepest(x, loop) for x in first.arguments)
+            else:
+                total += abs(scale) if not others and first is loop else math.inf
+    return total
 
 
 def _to_power_of_two(x: Number) -> Number:

@@ -9,7 +9,7 @@ from typing import Any
 
 from firesteel import dtypes, lang, symbolic
 from firesteel.backends.cpu import arithmetic, transposing
-from firesteel.backends.cpu.elements import Scope, buffer, cost, sweep, unmasked
+from firesteel.backends.cpu.elements import Scope, buffer, cost, steepest, sweep, unmasked
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import DType
 from firesteel.graph import functions
@@ -70,8 +70,15 @@ class _Nest:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        is_light = cost(self.spec.terms) < 40
-        if self.spec.columns and is_light:
+        edges = (term.indices for term in self.spec.terms if term.kind == "masked")
+        if (
+            self.axis in self.spec.rows
+            and self.spec.columns
+            and any(self.axis in symbolic.symbols(*x) for x in edges)
+        ):
+            return (self.lanes,)  # Few of a pool's vectors then meet the padding.
+        # A light row needs several sums at once, and a long chain of steps several chains.
+        if (0 if self.spec.columns else 16) <= cost(self.spec.terms) < 40:
             return self.lanes * _CHAINS, self.lanes
         return (self.lanes * 2, self.lanes) if cost(self.spec.terms) < 80 else (self.lanes,)
 
@@ -92,7 +99,9 @@ def _price(spec: Kernel, loop: Any, lanes: int) -> float:
             stride = _stride(term, [loop])
             low, high = symbolic.bounds(-1 if stride is None else stride)
             share = 1 if term.symbols & set(spec.columns) else 1 / taps
-            if stride is None or any(loop in pick.symbols for pick in term.operands):
+            if stride is None and not term.operands and steepest(term.indices[0], loop) == 1:
+                total += 4 * share
+            elif stride is None or any(loop in pick.symbols for pick in term.operands):
                 total += 3 * lanes * share
             elif term is spec.place and _transposes(spec, loop, lanes):
                 total += 5
@@ -103,7 +112,7 @@ def _price(spec: Kernel, loop: Any, lanes: int) -> float:
         if term.kind == "masked" and loop in symbolic.symbols(*term.indices):
             total += 4
     for call in symbolic.calls(dim for term in spec.terms for dim in term.indices):
-        if loop in call.symbols and call.function != "nonnegative":
+        if loop in call.symbols and call.function not in ("nonnegative", "min", "max"):
             total += lanes * (4 if call.function == "floordiv" else 1) / 2  # In lanes of 64 bits.
     extent = max(symbolic.hint(loop.extent), 1)
     if not isinstance(loop.extent, int) and loop in (*spec.rows[-1:], *spec.columns):
@@ -164,7 +173,11 @@ def _loops(
     nest: _Nest, scope: Scope, rows: Sequence[Any], start: Any = 0, stop: Any = None
 ) -> None:
     if not rows:
-        _row(nest, scope)
+        interior = scope.interior([nest.spec.value], nest.spec.columns)
+        if interior is not None and interior[0]:
+            _row(nest, interior[1])
+        else:
+            _row(nest, scope.at({}))
         return
     stop = rows[0].extent if stop is None else stop
     if rows[0] is nest.axis:

@@ -21,6 +21,7 @@ from firesteel.backends.cpu import (
     paged_attention,
     polyphase,
     product,
+    serial,
     strip_product,
     winograd,
 )
@@ -30,6 +31,7 @@ from firesteel.graph import Primitive, Rule, Value, emit, terms
 from firesteel.graph.primitives import Map
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.rewriting import original
+from firesteel.graph.serial import Scan
 from firesteel.graph.terms import Term
 from firesteel.ops.paging import PagedAttention
 from firesteel.ops.projections import BlockMatMul
@@ -40,6 +42,7 @@ from firesteel.symbolic import Shape
 _FEW_CHANNELS = 8
 # In smaller groups, Winograd's transforms would cost what its products save.
 _WIDE_GROUP = 16
+_PLANAR_TAPS = 9
 _CELL_SIDES = (1, 2, 4)
 # To move one vector into a cell, or out of it.
 _COPY_CYCLES = 4
@@ -73,6 +76,8 @@ def _lower(target: Target, choices: Choices, primitive: Primitive, *inputs: Valu
         return block_product.lower(primitive, inputs, target)
     if isinstance(primitive, PagedAttention):
         return paged_attention.lower(primitive, inputs)
+    if isinstance(primitive, Scan):
+        return serial.lower_scan(primitive, inputs[0])
     if primitive == Map("cast", FLOAT32) and _is_half_product(original().inputs[0]):
         return next(iter(applied(inputs[0], "cast")), None)  # Its float32 sums need not round.
     if not isinstance(primitive, MatMul | Conv | Attention):
@@ -124,9 +129,19 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
         if (result := _with_fewer_products(conv, ops.widen(x), w, typical, target)) is not None:
             return result
     over_filters = tuple(range(1, w.rank)), (w.shape[0], *[1] * len(conv.windows))
+    # A graph's input has its channels first, and a short window is less work than turning it.
+    is_planar = (
+        x.node is None
+        and w.shape[1] == 1
+        and symbolic.hint(symbolic.product(w.shape[1:])) <= _PLANAR_TAPS
+    )
     if conv.groups > 1:
         form = operands.for_depthwise(x, w)
-        result = depthwise.lower(conv, form.left, form.right, target, form.fill or 0)
+        result = (
+            None
+            if is_planar
+            else depthwise.lower(conv, form.left, form.right, target, form.fill or 0)
+        )
         if result is not None:
             is_float = dtypes.is_float(x.dtype)
             return result if is_float else form.centred(ops.cast(result, INT32), *over_filters)
