@@ -80,7 +80,7 @@ def case(name: str, *operands: Any, outputs: int = 1, **attributes: Any) -> Case
 def on_matrices(m: int, n: int) -> Iterator[Case]:
     for name in ("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Exp", "Softplus", "Sin", "Round"):
         yield case(name, x(m, n))
-    for name in ("Log", "Sqrt", "Asin"):
+    for name in ("Log", "Sqrt", "Asin", "Acos", "Atan", "Tan", "Sinh", "Atanh"):
         yield case(name, uniform(m, n))
     yield case("Add", x(m, n), x(m, n))
     yield case("Div by rows", x(m, n), uniform(m, 1))

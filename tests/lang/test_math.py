@@ -16,6 +16,9 @@ EXACT = {
     "erf": np.vectorize(math.erf),
     "sin": np.sin,
     "cos": np.cos,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
 }
 RANDOM = np.random.default_rng(0)
 X = np.concatenate(
@@ -28,19 +31,35 @@ X = np.concatenate(
 )
 
 
-@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
-@pytest.mark.parametrize("name", EXACT)
-def test_the_stated_bound_holds(name, tiles):
+def assert_within_bound(name, actual, exact):
     bound = float(re.search(r"Within ([\d.]+) ULP", getattr(lang.math, name).__doc__)[1])
-    (actual,) = graphs.build(graphs.trace(getattr(ops, name), ("n",)), tiles).run(X).values()
-    with np.errstate(all="ignore"):
-        exact = EXACT[name](X.astype(np.float64))
-        rounded = exact.astype(np.float32)
+    rounded = exact.astype(np.float32)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))
     errors = np.abs(actual[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
     assert errors.max() <= bound
+
+
+@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
+@pytest.mark.parametrize("name", EXACT)
+def test_the_stated_bound_holds(name, tiles):
+    engine = graphs.build(graphs.trace(lambda x: ops.apply(name, x), ("n",)), tiles)
+    with np.errstate(all="ignore"):
+        assert_within_bound(name, engine.run(X)["y0"], EXACT[name](X.astype(np.float64)))
+
+
+@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
+def test_the_bound_of_powers_holds(tiles):
+    special = np.float32([0, -0.0, 1, -1, 2, -3, 0.5, np.inf, -np.inf, np.nan, 1e-45, 3e38])
+    near_one = 1 + RANDOM.uniform(-1e-3, 1e-3, 100_000).astype(np.float32)
+    x = np.concatenate([abs(X), near_one, special.repeat(len(special))])
+    some = RANDOM.standard_normal(len(X)) * 10 ** RANDOM.uniform(-2, 2, len(X))
+    y = np.concatenate([some, RANDOM.uniform(-1e5, 1e5, 100_000), np.tile(special, len(special))])
+    y = y.astype(np.float32)
+    engine = graphs.build(graphs.trace(ops.power, ("n",), ("n",)), tiles)
+    with np.errstate(all="ignore"):
+        assert_within_bound("pow", engine.run([x, y])["y0"], x.astype(float) ** y.astype(float))
 
 
 @pytest.mark.parametrize("function", [ops.erf, ops.tanh])

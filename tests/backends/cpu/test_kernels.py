@@ -8,7 +8,7 @@ import pytest
 
 from firesteel import graph, ops, symbolic
 from firesteel.backends.cpu import microkernel, targets
-from firesteel.ops import Window
+from firesteel.ops import Window, padding, pooling
 from tests import graphs
 
 every_table = pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
@@ -207,6 +207,42 @@ def test_sort_is_stable_with_nan_greatest(count, descending):
     x = np.round(graphs.random(3, 40) * 2)
     x[1, [3, 20]] = np.nan
     graphs.check(lambda x: ops.argsort(x, 1, descending, count), x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint64"])
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_sort_of_most_of_a_long_row(dtype, descending):
+    traced = graphs.trace(lambda x: ops.argsort(x, 1, descending), (dtype, ("m", "n")))
+    engine, size = graphs.build(traced), np.dtype(dtype).itemsize
+    for n in (95, 96, 1000):
+        x = np.random.default_rng(n).integers(0, 256, (3, n * size), np.uint8).view(dtype).copy()
+        x[1], x[2, ::2], x[2, ::3] = x[1, 0], x[2, 1], -0.0
+        graphs.agree(traced, engine, x)
+
+
+@every_table
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_scan_across_rows(tiles, dtype):
+    traced = graphs.trace(lambda x: ops.scan("add", x, 1) + 1, (dtype, (2, "m", "n")))
+    engine = graphs.build(traced, tiles)
+    assert graphs.kinds(engine) == ["scanacross"]
+    for m, n in [(0, 3), *((5, n) for n in around(1, 8, 16, 256))]:
+        graphs.agree(traced, engine, (graphs.random(2, m, n) * 9).astype(dtype))
+
+
+@every_table
+def test_borders_along_the_vector(tiles):
+    def body(x):
+        sliding = [Window(3, 1, 1, 1, 1), Window(3, 2, 2, 2, 3)]
+        extended = (padding.extend(x, (0, 0, 0, 3), (0, 0, 1, 2), mode) for mode in padding.MODES)
+        filters = ops.conv(x, weight(2, 1, 3, 3), [Window(3, 1, 1, 1, 1)] * 2, 2)
+        return pooling.max_pool(x, sliding), pooling.average_pool(x, sliding), filters, *extended
+
+    for width in (40, "w"):
+        traced = graphs.trace(body, (1, 2, "h", width))
+        engine = graphs.build(traced, tiles)
+        for n in around(8, 16, 33, 64) if width == "w" else [width]:
+            graphs.agree(traced, engine, graphs.random(1, 2, 4, n))
 
 
 def test_a_long_sum_stays_accurate():
