@@ -163,7 +163,7 @@ class Scope:
         elif stride is None and self._is_often_contiguous(term):
             first = self._in_lane(term.indices[0], 0)
             last = self._in_lane(term.indices[0], lanes - 1)
-            if last - first == lanes - 1:
+            if last - first == lanes - 1:  # noqa: SIM108
                 bits = memory.load(first, lanes)
             else:
                 bits = memory.gather(offset)
