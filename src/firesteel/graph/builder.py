@@ -4,6 +4,7 @@ so that every stage gets them and no new symbol is made for a size that already 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ from firesteel import dtypes, errors, symbolic
 from firesteel.graph import folding
 from firesteel.graph.control import Guard
 from firesteel.graph.core import (
+    MAX_ELEMENTS,
+    MAX_RANK,
+    VALUE,
     Failure,
     Folded,
     Graph,
@@ -28,7 +32,7 @@ from firesteel.graph.core import (
     Value,
     Weight,
 )
-from firesteel.graph.primitives import Map, Table, View
+from firesteel.graph.primitives import Check, Map, Table, View
 from firesteel.symbolic import Dim, Symbol
 
 # Constants up to this many bytes are merged by their contents.
@@ -92,6 +96,19 @@ def failure(error: type[errors.Error], *parts: str | Dim) -> Failure:
     return Failure(error, (f"{source}: ", *parts) if source else parts)
 
 
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        message = f"a tensor would have {rank:,} axes, but the limit is {MAX_RANK}"
+        raise failure(errors.LimitError, message).exception()
+
+
+def _check_shape(value: Value) -> None:
+    check_rank(value.rank)
+    if math.prod(n for n in value.shape if isinstance(n, int)) > MAX_ELEMENTS:
+        message = f"{value} has more than the {MAX_ELEMENTS:,} elements that a tensor may have"
+        raise failure(errors.LimitError, message).exception()
+
+
 def new_symbol(role: str, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 64) -> Symbol:
     return symbolic.symbol(f"{role}#{next(current().serial)}", low, high, hint)
 
@@ -123,16 +140,21 @@ def emit_all(primitive: Primitive, *inputs: Value) -> Sequence[Value]:
         return ()
     if isinstance(primitive, Map) and (narrow := _before_broadcast(primitive, inputs)) is not None:
         return (narrow,)
+    if isinstance(primitive, Check) and _as_guards(primitive, *inputs):
+        return inputs[:1]
     key = (primitive, *map(_identity, inputs))
     if (known := builder.known.get(key)) is not None:
         return known
     outputs = tuple(Value(*result) for result in primitive.infer(*inputs))
+    for value in outputs:
+        _check_shape(value)
     folded = folding.fold(primitive, inputs, outputs)
     if isinstance(folded, Primitive):
         primitive, inputs = folded, ()
     elif folded is not None:
         for value, data in zip(outputs, folded, strict=True):
             value.data, value.recipe = data, _recipe(primitive, inputs, value)
+            value.basis = folding.basis(inputs)
         if not folding.stays_node(primitive, inputs, outputs):
             builder.known[key] = outputs
             return outputs
@@ -179,6 +201,16 @@ def _compose(view: View, x: Value) -> tuple[View, tuple[Value, ...]]:
         view, x = View(view.shape, inner.at(view.index)), x.operands[0]
     index = tuple(0 if n == 1 else i for i, n in zip(view.index, x.shape, strict=True))
     return View(view.shape, index), (x,)
+
+
+def _as_guards(check: Check, x: Value, valid: Value) -> bool:
+    """A check on sizes is for the plan, and so they stay sizes: a divisor, for one."""
+    if not isinstance(valid.primitive, Table) or (entries := folding.entries(x)) is None:
+        return False
+    for entry, condition in zip(entries.flat, valid.primitive.entries, strict=True):
+        parts = tuple(entry if part is VALUE else part for part in check.failure.parts)
+        emit_all(Guard(condition, replace(check.failure, parts=parts)))
+    return True
 
 
 def _before_broadcast(function: Map, inputs: Sequence[Value]) -> Value | None:

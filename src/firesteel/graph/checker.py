@@ -1,5 +1,7 @@
 """The rules that every graph keeps, after every stage."""
 
+from collections.abc import Sequence
+
 from firesteel import symbolic
 from firesteel.errors import CompilerError
 from firesteel.graph.core import SEED, Graph, Value
@@ -13,8 +15,13 @@ def check(graph: Graph) -> None:
     _check(graph, {SEED, *symbolic.symbols(*(n for x in graph.inputs for n in x.shape))})
 
 
-def _check(graph: Graph, outer: set[Value | Symbol]) -> set[Value | Symbol]:
-    defined = outer | set(graph.inputs)
+def _check(graph: Graph, defined: set[Value | Symbol]) -> set[Value | Symbol]:
+    """Returns what the graph itself defines, and leaves `defined` as it was."""
+    own: set[Value | Symbol] = set()
+
+    def define(new: Sequence[Value | Symbol]) -> None:
+        own.update(x for x in new if x not in defined)
+        defined.update(new)
 
     def require(values: tuple[Value, ...], reader: str) -> None:
         for value in values:
@@ -22,11 +29,12 @@ def _check(graph: Graph, outer: set[Value | Symbol]) -> set[Value | Symbol]:
             if not is_constant and value not in defined:
                 raise CompilerError(f"{reader} reads {value} before it is defined")
 
+    define(graph.inputs)
     for node in graph.nodes:
         primitive = node.primitive
         name = f"{type(primitive).__name__} of {node.source}"
         require(node.inputs, name)
-        defined.update(primitive.defines)
+        define(primitive.defines)
         inside = set[Value | Symbol]().union(*(_check(b, defined) for b in primitive.bodies))
         used = primitive.symbols | symbolic.symbols(*(n for x in node.outputs for n in x.shape))
         if unbound := used - defined - inside:
@@ -41,6 +49,7 @@ def _check(graph: Graph, outer: set[Value | Symbol]) -> set[Value | Symbol]:
             kinds = {x.dtype for x in node.inputs}
             if len(node.inputs) != function.arity or len(kinds) > 1 or not function.takes(*kinds):
                 raise CompilerError(f"{name} applies {primitive.function} to {node.inputs}")
-        defined.update(node.outputs)
+        define(node.outputs)
     require(tuple(graph.outputs), "an output")
-    return defined
+    defined -= own
+    return own

@@ -13,6 +13,11 @@ from firesteel.dtypes import DType
 from firesteel.graph.terms import Term
 from firesteel.symbolic import Dim, Expr, Shape, Symbol
 
+MAX_RANK = 64
+"""NumPy's own limit. An operator may need more axes than its inputs have."""
+MAX_ELEMENTS = 1 << 56
+"""Of a tensor's fixed sizes together. Its bytes, and sums of a few such, then fit in 64 bits."""
+
 Type: TypeAlias = tuple[DType, Shape]
 Sizes: TypeAlias = dict[Any, Any]
 """The value of each symbol during a NumPy evaluation."""
@@ -32,6 +37,8 @@ class Value:
     name: str = ""
     # How `data` follows from the model's weights, if it does.
     recipe: Recipe | None = None
+    # For a folded constant: a token and the size of each large constant that it comes from.
+    basis: frozenset[tuple[object, int]] | None = None
 
     __array_ufunc__ = None  # NumPy arrays then defer to the reflected operators.
 

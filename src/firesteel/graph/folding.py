@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from firesteel import dtypes, symbolic
+from firesteel.format import spill
 from firesteel.graph.core import Primitive, Value
 from firesteel.graph.primitives import (
     Check,
@@ -21,6 +22,12 @@ from firesteel.symbolic import Dim
 
 MAX_GROWTH = 1 << 22
 """A constant this many elements larger than 8 times its inputs is left to run time."""
+MAX_EXPANSION = 64
+"""So is one of more than this many times the model's constants that it comes from, in any number
+of steps, unless it has at most `MAX_FROM_NOTHING` elements."""
+MAX_FROM_NOTHING = 1 << 25
+# Smaller constants count for nothing there, which keeps the accounts short.
+_LEAST_COUNTED = 1 << 12
 MAX_TABLE = 64
 """Integer tensors up to this size carry an expression for each element."""
 
@@ -68,12 +75,7 @@ def fold(
         return [np.empty(concrete(x.shape, {}), x.dtype) for x in outputs]
     arrays = [x.data for x in inputs if x.data is not None]
     if len(arrays) == len(inputs) and not primitive.symbols:
-        stored = sum((x.operands[0] if x.operands else x).size for x in inputs)
-        growth = symbolic.hint(sum(counts) - 8 * stored)
-        if growth > MAX_GROWTH and not _is_strided(primitive, inputs):
-            return None
-        with np.errstate(all="ignore"):
-            return [np.asarray(result) for result in primitive.evaluate({}, *arrays)]
+        return _computed(primitive, inputs, arrays, symbolic.hint(sum(counts)))
     if isinstance(primitive, Table) or len(outputs) != 1 or not fits_table(outputs[0]):
         return None
     result = _on_expressions(primitive, inputs, outputs[0])
@@ -81,6 +83,45 @@ def fold(
         return None
     table = Table(result.shape, tuple(result.flat), outputs[0].dtype)
     return table if table.symbols else table.evaluate({})
+
+
+def _computed(
+    primitive: Primitive, inputs: Sequence[Value], arrays: Sequence[np.ndarray], count: int
+) -> list[np.ndarray] | None:
+    stored = sum(symbolic.hint((x.operands[0] if x.operands else x).size) for x in inputs)
+    # A reduction of a broadcast has a small result, but would still spell out its input.
+    work = max([count, *(array.size for array in arrays if not isinstance(primitive, View))])
+    if work > MAX_GROWTH:
+        allowed = max(MAX_EXPANSION * sum(size for _, size in basis(inputs)), MAX_FROM_NOTHING)
+        is_small = work <= min(8 * stored + MAX_GROWTH, allowed)
+        if not is_small and not _is_strided(primitive, inputs):
+            return None
+    with np.errstate(all="ignore"):
+        results = [np.asarray(result) for result in primitive.evaluate({}, *arrays)]
+    return [spill.kept(x) if _is_new(x, arrays) else x for x in results]
+
+
+def _is_new(result: np.ndarray, operands: Sequence[np.ndarray]) -> bool:
+    """Whether it is large, and takes as much memory of its own as it has elements."""
+    if result.nbytes < spill.LEAST_BYTES or any(np.may_share_memory(result, x) for x in operands):
+        return False
+    low, high = np.lib.array_utils.byte_bounds(result)
+    return result.nbytes <= high - low
+
+
+def basis(inputs: Sequence[Value]) -> frozenset[tuple[object, int]]:
+    """The `Value.basis` of what is folded from these constants."""
+    for x in inputs:
+        if x.basis is None and x.data is not None and x.data.size >= _LEAST_COUNTED:
+            x.basis = frozenset([(object(), x.data.size)])
+    return frozenset().union(*(x.basis for x in inputs if x.basis))
+
+
+def is_too_large(value: Value) -> bool:
+    """Whether a constant is a broadcast that must never be spelled out, as a whole, by a build."""
+    if not value.operands or value.data is None or value.data.size <= MAX_FROM_NOTHING:
+        return False
+    return value.data.size > MAX_EXPANSION * sum(size for _, size in value.basis or ())
 
 
 def _is_strided(primitive: Primitive, inputs: Sequence[Value]) -> bool:
@@ -106,7 +147,7 @@ def fits_table(value: Value) -> bool:
 
 def entries(value: Value) -> np.ndarray | None:
     """An object array of the elements of an integer or boolean tensor, if the build knows them."""
-    if value.data is not None and value.dtype.kind in "biu":
+    if value.data is not None and value.dtype.kind in "biu" and not is_too_large(value):
         numbers = value.data.astype(dtypes.INT64) if value.dtype == dtypes.BOOL else value.data
         return numbers.astype(object)
     if isinstance(table := value.primitive, Table):

@@ -52,7 +52,7 @@ class Group:
 
     def takes_map(self, value: Value, position: Shape) -> bool:
         """Whether computing `value` here, at this position, repeats little enough work."""
-        if not self.columns and (reduction := _statistic(value, _STATISTIC_DEPTH)) is not None:
+        if not self.columns and (reduction := _statistic(value)) is not None:
             self.takes_reduction(reduction, position, adds_loops=False)
         uses_columns = symbolic.symbols(*position) & set(self.columns)
         count = volume([*self.rows, *(self.columns if uses_columns else ())])
@@ -100,11 +100,23 @@ class Group:
         return True
 
 
-def _statistic(value: Value, depth: int) -> Value | None:
+def _statistic(value: Value) -> Value | None:
     """The reduction that `value` is an elementwise function of."""
-    if isinstance(value.primitive, Reduce):
-        return value
-    if depth == 0 or not isinstance(value.primitive, Map | View):
-        return None
-    found = (_statistic(x, depth - 1) for x in value.operands if x.size == value.size)
-    return next((x for x in found if x is not None), None)
+    searched: dict[Value, int] = {}  # How deep, since paths that meet again would multiply.
+
+    def search(x: Value, depth: int) -> Value | None:
+        if isinstance(x.primitive, Reduce):
+            return x
+        if depth <= searched.get(x, 0) or not isinstance(x.primitive, Map | View):
+            return None
+        searched[x] = depth
+        return next(
+            (
+                found
+                for y in x.operands
+                if y.size == x.size and (found := search(y, depth - 1)) is not None
+            ),
+            None,
+        )
+
+    return search(value, _STATISTIC_DEPTH)

@@ -7,8 +7,9 @@ sizes known. Each segment checks its guards, and then sizes an arena for the buf
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from firesteel import symbolic
@@ -30,6 +31,7 @@ from firesteel.schedule.plan import (
 from firesteel.symbolic import Dim
 
 ALIGNMENT = 128  # A GPU's cache line, and two of a CPU's.
+_LONGEST_CHAIN = 16
 
 
 @dataclass(eq=False)
@@ -42,8 +44,15 @@ class _Slot:
     @property
     def bytes(self) -> Dim:
         sizes = dict.fromkeys(buffer.bytes for buffer in self.buffers)
-        largest = functools.reduce(symbolic.maximum, sorted(sizes, key=symbolic.hint, reverse=True))
+        largest = _largest(sorted(sizes, key=symbolic.hint, reverse=True))
         return symbolic.ceil_div(largest, ALIGNMENT) * ALIGNMENT
+
+
+def _largest(sizes: Sequence[Dim]) -> Dim:
+    """Many sizes make a tree, as a chain of them would nest too deeply."""
+    if len(sizes) <= _LONGEST_CHAIN:
+        return functools.reduce(symbolic.maximum, sizes)
+    return symbolic.maximum(_largest(sizes[: len(sizes) // 2]), _largest(sizes[len(sizes) // 2 :]))
 
 
 def plan_memory(plan: Plan) -> None:
@@ -51,7 +60,7 @@ def plan_memory(plan: Plan) -> None:
     plan.steps = _scope(plan, plan.steps, set())
 
 
-def _scope(plan: Plan, steps: Sequence[Step], outer: set[Buffer]) -> list[Step]:
+def _scope(plan: Plan, steps: Sequence[Step], placed: set[Buffer]) -> list[Step]:
     last_use = {b: step for step in steps for inner in walk([step]) for b in touches(inner)}
     dying: dict[Step, list[Buffer]] = defaultdict(list)
     for buffer, step in last_use.items():
@@ -60,28 +69,30 @@ def _scope(plan: Plan, steps: Sequence[Step], outer: set[Buffer]) -> list[Step]:
     for launch in (x for x in steps if isinstance(x, Launch) and x in plan.turns):
         for buffer in launch.buffers:
             turns[buffer].append(plan.turns[launch])
-    placed, result = set(outer), list[Step]()
+    own, result = list[Buffer](), list[Step]()
     for segment in _segments(steps):
         slots: dict[Buffer, _Slot] = {}
-        free: list[_Slot] = []
+        free = _Free()
         work: list[Step] = []
         for step in segment:
             for buffer in dict.fromkeys(touches(step)):
                 if buffer in placed or buffer.is_external or buffer.data is not None:
                     continue
                 placed.add(buffer)
+                own.append(buffer)
                 if buffer.block is None:
-                    slots[buffer] = _take(free, buffer, turns)
+                    slots[buffer] = free.take(buffer, turns)
                 else:
                     end = buffer.offset + buffer.bytes
                     work.append(Allocate(buffer.block, end, buffer.offset, {buffer: buffer.offset}))
             for body in bodies(step):
                 body[:] = _scope(plan, body, placed)
-            free += [slots[buffer] for buffer in dying[step] if buffer in slots]
+            free.add(slots[buffer] for buffer in dying[step] if buffer in slots)
             work.append(step)
         result += [step for step in work if isinstance(step, Require)]
         result += [_arena(plan, list(dict.fromkeys(slots.values())))] if slots else []
         result += [step for step in work if not isinstance(step, Require)]
+    placed.difference_update(own)
     return result
 
 
@@ -94,21 +105,36 @@ def _segments(steps: Sequence[Step]) -> list[list[Step]]:
     return segments
 
 
-def _take(free: list[_Slot], buffer: Buffer, turns: Mapping[Buffer, list[Turn]]) -> _Slot:
-    """The free slot nearest in size. Of equals, the latest freed, which is still in cache."""
-    size = symbolic.hint(buffer.bytes)
-    # On another stream, a slot's last buffer may still be in use.
-    idle = [
-        slot
-        for slot in free
-        if not any(a.overlaps(b) for a in turns[buffer] for b in turns[slot.buffers[-1]])
-    ]
-    slot = min(reversed(idle), key=lambda slot: abs(slot.typical_bytes - size), default=_Slot())
-    if slot in free:
-        free.remove(slot)
-    slot.buffers.append(buffer)
-    slot.typical_bytes = max(slot.typical_bytes, size)
-    return slot
+class _Free:
+    """The slots that hold no live buffer, by their typical size."""
+
+    def __init__(self) -> None:
+        self.by_size: dict[int, dict[_Slot, int]] = defaultdict(dict)  # With when each was freed.
+        self.clock = itertools.count()
+
+    def add(self, slots: Iterable[_Slot]) -> None:
+        for slot in slots:
+            self.by_size[slot.typical_bytes][slot] = next(self.clock)
+
+    def take(self, buffer: Buffer, turns: Mapping[Buffer, list[Turn]]) -> _Slot:
+        """The slot nearest in size. Of equals, the latest freed, which is still in cache."""
+        size = symbolic.hint(buffer.bytes)
+
+        def is_idle(slot: _Slot) -> bool:
+            """On another stream, its last buffer may still be in use."""
+            return not any(a.overlaps(b) for a in turns[buffer] for b in turns[slot.buffers[-1]])
+
+        def distance(slot: _Slot) -> tuple[int, int]:
+            return abs(slot.typical_bytes - size), -self.by_size[slot.typical_bytes][slot]
+
+        latest = (next(filter(is_idle, reversed(slots)), None) for slots in self.by_size.values())
+        slot = min(filter(None, latest), key=distance, default=_Slot())
+        self.by_size[slot.typical_bytes].pop(slot, None)
+        if not self.by_size[slot.typical_bytes]:
+            del self.by_size[slot.typical_bytes]
+        slot.buffers.append(buffer)
+        slot.typical_bytes = max(slot.typical_bytes, size)
+        return slot
 
 
 def _arena(plan: Plan, slots: Sequence[_Slot]) -> Allocate:

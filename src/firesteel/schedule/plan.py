@@ -114,6 +114,7 @@ class Launch:
     layers: tuple[Source, ...]
     written: int = 1  # How many of the buffers, from the first on, it writes.
     may_be_in_place: bool = False  # It is a copy, and is skipped if its two buffers are one.
+    offsets: dict[Symbol, Dim] = field(default_factory=dict)  # For a kernel that leaves them open.
 
 
 @dataclass(eq=False)

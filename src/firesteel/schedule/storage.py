@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel import symbolic
-from firesteel.graph import Value
+from firesteel.graph import Value, folding
 from firesteel.graph.primitives import View
 from firesteel.schedule.plan import Buffer, Strided
 
@@ -22,7 +22,7 @@ class InPlace:
 
 def is_constant(value: Value) -> bool:
     """Whether its buffers, if it needs any, are among the engine's weights."""
-    return value.data is not None
+    return value.data is not None and not folding.is_too_large(value)
 
 
 def row_major(value: Value, **where: Any) -> Buffer:

@@ -15,8 +15,16 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any, TypeAlias, TypeVar
 
+from firesteel.errors import LimitError
+
 MAX_SIZE = 2**40
 """No axis is longer than this, so a product of a size and a stride is far from overflow."""
+MAX_DEPTH = 150
+"""How deep divisions, minima and conditions may nest. Walks over them recurse."""
+MAX_DEGREE = 128
+"""How many sizes one product may have."""
+MAX_TERMS = 1 << 14
+"""How many terms a product of two sums may have."""
 
 # Each step of a proof replaces one atom by a bound, and may fork. Few real proofs need more.
 _PROOF_DEPTH = 5
@@ -175,7 +183,13 @@ def _call(function: str, arguments: tuple[Dim, ...], low: int, high: int) -> Dim
     new.terms, new.symbols = {(new,): 1}, symbols(*arguments)
     orders = tuple(map(_order, arguments))
     new.order = (max(orders)[0] + 1, hash((zlib.crc32(function.encode()), orders)))
+    if depth(new) > MAX_DEPTH:
+        raise _too_intricate(f"nests more than {MAX_DEPTH} deep")
     return _intern((function, arguments), new)
+
+
+def _too_intricate(how: str) -> LimitError:
+    return LimitError(f"the arithmetic on a free size {how}. Fix that size with `shapes`")
 
 
 def _polynomial(parts: dict[Monomial, int]) -> Dim:
@@ -226,6 +240,11 @@ def bounds(dim: Dim) -> tuple[int, int]:
     return dim.bounds if isinstance(dim, Expr) else (dim, dim)
 
 
+def depth(dim: Dim) -> int:
+    """How deep its calls nest."""
+    return max(_order(dim)[0], 0)
+
+
 def symbols(*dims: Dim) -> frozenset[Symbol]:
     return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
 
@@ -240,6 +259,10 @@ def _add(a: Dim, b: Dim, sign: int) -> Dim:
 
 @lru_cache(maxsize=1 << 14)
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, Expr) and isinstance(b, Expr):
+        degree = sum(len(next(reversed(x.terms))) for x in (a, b))
+        if degree > MAX_DEGREE or len(a.terms) * len(b.terms) > MAX_TERMS:
+            raise _too_intricate(f"multiplies over {MAX_DEGREE} sizes or {MAX_TERMS:,} terms")
     parts: dict[Monomial, int] = {}
     for left, x in terms(a).items():
         for right, y in terms(b).items():
