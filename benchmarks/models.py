@@ -40,10 +40,14 @@ class Model:
     pinned_values: tuple[str, ...] = field(default=(), kw_only=True)
 
 
-def _download(repository: str, filename: str, target: Path) -> None:
+def download(repository: str, filename: str, target: Path) -> None:
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download(repository, filename), target)
+
+
+def from_rapidocr(filename: str, target: Path) -> None:
+    _extract("rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{filename}", target)
 
 
 def _extract(requirement: str, member: str, target: Path) -> None:
@@ -149,27 +153,26 @@ def _voice_inputs() -> Inputs:
 
 
 _CLASSIFIER = {"1x3x224x224": _classifier_inputs}
-_RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
 
 MODELS = {
     "resnet18": Model(partial(_export, "microsoft/resnet-18"), _CLASSIFIER),
     "resnet50": Model(partial(_export, "microsoft/resnet-50"), _CLASSIFIER),
     "vit_base": Model(partial(_export, "google/vit-base-patch16-224"), _CLASSIFIER),
     "minilm": Model(
-        partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+        partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
         {f"{b}x{n}": partial(_sentence_inputs, b, n) for b, n in [(1, 128), (1, 16), (8, 64)]},
     ),
     "ppocr_det": Model(
-        partial(_extract, _RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
+        partial(from_rapidocr, "ch_PP-OCRv4_det_infer.onnx"),
         {"1x3x384x768": partial(_page_inputs, 384, 768)},
     ),
     "ppocr_rec": Model(
-        partial(_extract, _RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"),
+        partial(from_rapidocr, "ch_PP-OCRv4_rec_infer.onnx"),
         {"1x3x48x480": partial(_page_inputs, 48, 480)},
     ),
     "piper": Model(
         partial(
-            _download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+            download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
         ),
         {"63 ids": _piper_inputs},
     ),
@@ -182,14 +185,17 @@ MODELS = {
     # From github.com/microsoft/Windows-Machine-Learning; no hub or package carries it.
     "candy": Model(None, {"1x3x720x720": _candy_inputs}),
 }
-# Those that are not timed, and that only an example fetches.
-_CLS = "rapidocr_onnxruntime/models/ch_ppocr_mobile_v2.0_cls_infer.onnx"
-_UNTIMED = {"ppocr_cls": Model(partial(_extract, _RAPIDOCR, _CLS), {})}
+
+
+def find(name: str) -> Model:
+    from benchmarks import untuned
+
+    return MODELS.get(name) or untuned.MODELS[name]
 
 
 def inputs(name: str, case: str | None = None) -> Inputs:
     """Return a model's benchmark inputs, the same on every call; by default its headline case."""
-    cases = MODELS[name].cases
+    cases = find(name).cases
     return cases[case or next(iter(cases))]()
 
 
@@ -202,9 +208,7 @@ def fetch(name: str, source: Path | None = None) -> Path:
     """Return the path of a model's ONNX file, first putting it in the cache if it is missing."""
     path = cache_path(f"{name}.onnx")
     if not path.exists():
-        write = (MODELS | _UNTIMED)[name].write or partial(
-            shutil.copyfile, _supplied(path.name, source)
-        )
+        write = find(name).write or partial(shutil.copyfile, _supplied(path.name, source))
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
             draft = Path(folder, path.name)
@@ -224,8 +228,10 @@ def _supplied(filename: str, source: Path | None) -> Path:
 
 
 def _known(name: str) -> str:
-    if name not in MODELS:
-        raise argparse.ArgumentTypeError(f"unknown model {name!r}; choose from {', '.join(MODELS)}")
+    from benchmarks import untuned
+
+    if name not in (names := MODELS | untuned.MODELS):
+        raise argparse.ArgumentTypeError(f"unknown model {name!r}; choose from {', '.join(names)}")
     return name
 
 

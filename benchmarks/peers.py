@@ -1,6 +1,6 @@
 """Time Firesteel, ONNX Runtime and OpenVINO in turn, in fp32, and print a Markdown table.
 
-    python -m benchmarks.peers [NAME ...] [--threads 2] [--json FILE]
+    python -m benchmarks.peers [NAME ... | --untuned] [--threads 2] [--json FILE]
 
 The runtimes take turns in short rounds, so that a drifting clock or a noisy neighbour hits all
 alike, and each figure is the median over every round. Each model gets a process of its own.
@@ -24,7 +24,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import models, untuned
 
 FIRESTEEL, ORT, OPENVINO = RUNTIMES = ("Firesteel", "ONNX Runtime", "OpenVINO")
 
@@ -60,7 +60,7 @@ def build_firesteel(name: str, path: Path, target: Path) -> float:
     """Build and save an engine with its sizes left free, and return the seconds that took."""
     import firesteel as fs
 
-    model, inputs = models.MODELS[name], models.inputs(name)
+    model, inputs = models.find(name), models.inputs(name)
     pins = {
         "shapes": {key: inputs[key].shape for key in model.pinned_shapes},
         "constants": {key: inputs[key] for key in model.pinned_values},
@@ -183,7 +183,7 @@ def time_model(rows: list[Row], onnx: Path, threads: int, rounds: int) -> list[R
 
 def benchmark(name: str, source: Path | None, threads: int, rounds: int) -> list[Row]:
     """Fetch a model and time it in a fresh process, so that a crash costs that model alone."""
-    rows = [Row(name, case, headline=i == 0) for i, case in enumerate(models.MODELS[name].cases)]
+    rows = [Row(name, case, headline=i == 0) for i, case in enumerate(models.find(name).cases)]
     with recording_failure(rows, *RUNTIMES):
         try:
             onnx = models.fetch(name, source)
@@ -258,13 +258,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2, help="for every runtime (default: 2)")
     parser.add_argument("--rounds", type=int, default=7, help="turns per runtime (default: 7)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--untuned", action="store_true", help="the models of benchmarks.untuned")
     arguments = parser.parse_args()
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
 
     rows = [
         row
-        for name in arguments.names
+        for name in (untuned.MODELS if arguments.untuned else arguments.names)
         for row in benchmark(name, arguments.source, arguments.threads, arguments.rounds)
     ]
     machine = describe_machine()
