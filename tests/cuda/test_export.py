@@ -183,6 +183,18 @@ def test_control_flow_and_sizes_from_data(gpu, exported):
     graphs.assert_same(c.run(x, out=out)[2].numpy(), expected[2])
 
 
+def test_an_update_in_place_needs_no_copy(gpu, is_real, exported):
+    model = onnx_models.parse(
+        "g (float[3, 16] x, int64[1, 1] i, float[1, 16] row) => (y) { y = ScatterND(x, i, row) }"
+    )
+    c, theirs = exported(fs.build(model, target="cuda")), foreign.Stream(gpu)
+    cache, *rest = (fs.Buffer.from_array(x, gpu) for x in (X, np.array([[1]]), W[:1]))
+    future = c.enqueue(theirs, [cache, *rest], [cache])
+    assert is_real or not c.c.fs_future_done(future)  # A copy through the host would have waited.
+    graphs.assert_same(theirs.read(cache), np.stack([X[0], W[0], X[2]]))
+    c.c.fs_future_destroy(future)
+
+
 @pytest.mark.parametrize("kind", ["kernel", "library"])
 def test_kernels_on_the_cpu(gpu, exported, kind, tmp_path):
     operators = [test_cpu_kernels.with_body(kind, tmp_path)]

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -92,6 +93,30 @@ def test_cpu_engines_and_copies_keep_their_turns(gpu):
         a.copy_to(c, stream)
     stream.synchronize()
     graphs.assert_same(c, (X + 1) * 2 + 1)
+
+
+def test_many_streams_at_once(gpu, is_real):
+    """Each thread passes a count between its two streams, through tensors of every kind."""
+    engine = adder()
+
+    def count(seed):
+        choices, steps = np.random.default_rng(seed), 500 if is_real else 20
+        pair = [fs.Stream(), fs.Stream.wrap(foreign.Stream(gpu)) if seed % 2 else fs.Stream()]
+        x = X
+        for _ in range(steps):
+            if choices.random() < 0.3:
+                pair[1].wait(pair[0].record())
+                pair.reverse()
+            if choices.random() < 0.2:
+                engine.submit(X, stream=pair[0]).cancel()
+            y = fs.Buffer(X.shape, "f", choices.choice(["cpu", "cuda", "cuda"]).item())
+            engine.submit(x, {"y0": y}, stream=pair[0])
+            x = y
+        pair[0].synchronize()
+        graphs.assert_same(x.numpy(), X + steps)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(count, range(4)))
 
 
 def test_each_failure_is_its_own_futures(gpu, stalled):
