@@ -127,7 +127,6 @@ LIKE_OPENCV = [
     ("Interp", "interp_param { height: 5 width: 13 }", [X]),
     ("Concat", "", [X, Y]),
     ("Concat", "concat_param { axis: -1 }", [X, Y]),
-    ("Slice", "slice_param { axis: 1 }", [X], (), "y z"),
     ("Slice", "slice_param { axis: 3 slice_point: 2 slice_point: 7 }", [X], (), "y z w"),
     ("Flatten", "flatten_param { axis: 1 end_axis: 2 }", [X]),
     ("Reshape", "reshape_param { shape { dim: 0 dim: -1 dim: 2 } }", [X]),
@@ -255,6 +254,12 @@ BY_FORMULA = [
 )
 def test_by_formula(case, expected):
     assert_close(outputs(*model(*case)), [np.asarray(expected, np.float32)], atol=1e-4)
+
+
+def test_slices_without_points_are_equal():
+    assert_close(outputs(*model("Slice", "", [X], (), "y z")), np.split(X, 2, 1))
+    with pytest.raises(fs.ShapeError):
+        outputs(*model("Slice", "", [X], (), "y z w"))
 
 
 def test_a_convolution_shares_its_weights_between_bottoms():

@@ -217,7 +217,10 @@ def test_what_tf2onnx_lacks(tf):
     grouped = layers.Conv2D(6, 3, groups=3, activation="gelu")
     model = tf.keras.Sequential([tf.keras.Input(X.shape[1:]), grouped])
     call = tf.function(lambda x: tf.math.log1p(tf.math.expm1(model(x)) / 2))
-    engine = fs.build(call, shapes={"x": X.shape})
+    engine = fs.build(call, shapes={"x": X.shape}, refittable=True)
+    assert_close(engine.run([X])["output_0"], call(X).numpy())
+    grouped.kernel.assign(-grouped.kernel)
+    engine.refit(fs.read(call, shapes={"x": X.shape}))
     assert_close(engine.run([X])["output_0"], call(X).numpy())
 
 

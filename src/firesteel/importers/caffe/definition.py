@@ -8,6 +8,7 @@ from typing import Literal
 
 from firesteel.errors import LimitError
 from firesteel.importers.caffe.text import Message
+from firesteel.importers.names import unique
 
 MAX_LAYERS = 20_000
 _BLOCKS, _NAMES, _SIZES = Sequence[Message], Sequence[str], Sequence[int]
@@ -209,13 +210,3 @@ def _written_once(inputs: Collection[str], layers: Sequence[Layer]) -> list[Laye
             replace(layer, bottoms=bottoms, tops=tuple(map(current.__getitem__, layer.tops)))
         )
     return renamed
-
-
-def unique(name: str, taken: set[str]) -> str:
-    """`name` or a variant of it, which is added to `taken`."""
-    found, count = name, 1
-    while found in taken:
-        count += 1
-        found = f"{name}#{count}"
-    taken.add(found)
-    return found

@@ -15,10 +15,11 @@ from firesteel.format.operators import listed
 from firesteel.graph import Network, Source, Value
 from firesteel.importers import formats, onnx
 from firesteel.importers.caffe import text
-from firesteel.importers.caffe.definition import Definition, Layer, define, spelling, unique
+from firesteel.importers.caffe.definition import Definition, Layer, define, spelling
 from firesteel.importers.caffe.registry import LAYERS
 from firesteel.importers.caffe.weights import File, Weights, beside, describe
 from firesteel.importers.caffe.writer import OPSET, Tensor, Writer, check, unsupported
+from firesteel.importers.names import unique
 from firesteel.importers.onnx.converter import Converter, Frame
 from firesteel.importers.onnx.reader import Size, input_shapes, pick
 from firesteel.importers.unknown import unknown_operators

@@ -36,6 +36,7 @@ _SCHEMA = {
     "Shape": {"sizes": (1, "INT64")},
 }
 _MISFITS_SHOWN = 8
+_MOST_ZEROS = 1 << 24  # To look on for more misfits is not worth much memory.
 
 
 @cache
@@ -109,7 +110,7 @@ class Weights:
         found = " and ".join(str(list(blob.shape)) for blob in blobs[:_MISFITS_SHOWN])
         self.misfits.append(f"layer {layer!r} needs {needed}, but the file has {found or 'none'}")
         sizes = [[1 if n is None else n for n in shape] for shape in shapes]
-        if max(map(math.prod, sizes)) >= 2**40:
+        if max(map(math.prod, sizes)) >= _MOST_ZEROS:
             self.refuse_misfits()
         return [np.broadcast_to(np.float32(0), shape) for shape in sizes]
 

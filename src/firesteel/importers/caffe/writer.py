@@ -16,8 +16,9 @@ import onnx_ir as ir
 from firesteel import ops, symbolic
 from firesteel.errors import ModelError, UnsupportedError
 from firesteel.graph import Value, builder
-from firesteel.importers.caffe.definition import Layer, unique
+from firesteel.importers.caffe.definition import Layer
 from firesteel.importers.caffe.weights import Weights
+from firesteel.importers.names import unique
 from firesteel.importers.onnx.converter import Converter, Frame
 
 OPSET = 18

@@ -15,7 +15,7 @@ from firesteel.errors import Error, ModelError, OptionError
 from firesteel.format.operators import listed
 from firesteel.graph import Network
 from firesteel.importers.onnx import read as read_onnx
-from firesteel.importers.tensorflow import custom, ends, gaps, nodes, sources
+from firesteel.importers.tensorflow import custom, ends, gaps, naming, nodes, sources
 
 _CONVERTING = threading.RLock()  # tf2onnx keeps a model's functions in a global table.
 _MESSAGE_SHOWN = 600
@@ -35,7 +35,7 @@ def read(model: Any, *, signature: str | None = None, **reading: Any) -> Network
         option: {part.renamed[name]: value for name, value in reading.get(option, {}).items()}
         for option in ("shapes", "dtypes", "constants")
     }
-    return read_onnx(converted, operators=reading["operators"], **by_name)
+    return read_onnx(naming.settled(converted), operators=reading["operators"], **by_name)
 
 
 @contextmanager
@@ -82,11 +82,15 @@ def _convert(part: ends.Part, tables: Mapping[Any, Any]) -> onnx.ModelProto:
 
 def _optimized(graph: Any) -> Any:
     """To survive a pass that fails, tf2onnx copies the graph before each, which is slow."""
+    # Equal nodes merge at import anyway, and there a weight's name does not depend on its values.
+    passes = {
+        k: each for k, each in optimizer._get_optimizers().items() if k != "merge_duplication"
+    }
     spare = copy.deepcopy(graph)
     try:
-        return optimizer.optimize_graph(graph, catch_errors=False)
+        return optimizer.optimize_graph(graph, catch_errors=False, optimizers=passes)
     except Exception:
-        return optimizer.optimize_graph(spare, catch_errors=True)
+        return optimizer.optimize_graph(spare, catch_errors=True, optimizers=passes)
 
 
 def _declare_ends(model: onnx.ModelProto, part: ends.Part) -> None:
