@@ -53,14 +53,10 @@ def command(
 
 def _weight_files(model: Path) -> set[Path]:
     """The files beside a model that are part of it."""
-    import onnx_ir as ir
-
-    from firesteel.importers import formats
+    from firesteel.importers import external_data, formats
     from firesteel.importers.onnx import files
 
     if formats.recognize(model) is not formats.Format.ONNX:
         return set(formats.companions(model))
-    graphs = list(files.load(model)[0].graphs())
-    tensors = [value.const_value for graph in graphs for value in graph.initializers.values()]
-    tensors += [a.value for graph in graphs for node in graph for a in node.attributes.values()]
-    return {model.parent / x.location for x in tensors if isinstance(x, ir.ExternalTensor)}
+    locations = external_data.locations(files.parse(model, repr(str(model))))
+    return {path for name in locations if (path := external_data.find(model, name))}

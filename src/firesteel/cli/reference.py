@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from firesteel import errors, importers
+from firesteel.importers import external_data
 from firesteel.importers.formats import Format, recognize
 from firesteel.importers.onnx import files, read
 
@@ -40,6 +41,8 @@ def as_onnx(
 def outputs(given: files.Model, inputs: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
     """The tensors `names`. Any tensor of the model may be among them, or among `inputs`."""
     runtime, (model, path) = onnxruntime(), files.load(given)
+    if path:
+        _check_storage(path)
     graph = model.graph
     tensors = ir.convenience.create_value_mapping(graph)
     if unknown := [name for name in (*inputs, *names) if name not in tensors]:
@@ -71,6 +74,15 @@ def outputs(given: files.Model, inputs: Mapping[str, Any], names: Sequence[str])
         return session.run(list(names), feeds)
     except Exception as error:  # Its errors have no common base.
         raise errors.Error(f"ONNX Runtime cannot run the model: {str(error).strip()}") from error
+
+
+def _check_storage(path: Path) -> None:
+    """ONNX Runtime opens the files that a model names by itself, and by rules of its own."""
+    for location in external_data.locations(files.parse(path, repr(str(path)))):
+        if external_data.find(path, location) is None:
+            raise errors.ModelError(
+                f"a tensor is stored in {location!r}, which is outside the model's folder"
+            )
 
 
 def _cut(

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
 import onnx
 
 from firesteel.errors import UnsupportedError
-from firesteel.importers import formats
-from firesteel.importers.onnx import files
+from firesteel.importers import external_data, formats
+from firesteel.importers.onnx import files, spelling
 from firesteel.integrations.onnxruntime.signature import ModelMetadata, NodeArg, Signature
 
 _FIRST_WITH_OVERRIDES = 4  # Before this IR version, every weight had to be listed as an input.
@@ -20,7 +17,7 @@ def signature(data: bytes, what: str) -> Signature:
         raise UnsupportedError(
             f"{what} is {found.value}. Give the session fs.build's engine for it"
         )
-    model = files.parse(data, what)
+    model = spelling.in_utf8(files.parse(data, what))
     graph = model.graph
     weights = {x.name for x in graph.initializer} | {
         x.values.name for x in graph.sparse_initializer
@@ -42,7 +39,7 @@ def signature(data: bytes, what: str) -> Signature:
         metadata,
         overridable=[_argument(x) for x in graph.input if can_override and x.name in weights],
         rankless=[x.name for x in inputs if _is_rankless(x.type)],
-        weight_files=sorted(set(_weight_files(model))),
+        weight_files=sorted(external_data.locations(model)),
     )
 
 
@@ -79,14 +76,3 @@ def _type(declared: onnx.TypeProto) -> str:
                 f"map({element(declared.map_type.key_type)},{_type(declared.map_type.value_type)})"
             )
     return ""
-
-
-def _weight_files(message: Any) -> Iterator[str]:
-    """Any tensor may be external: a weight, an attribute, or one in a branch or a function."""
-    if isinstance(message, onnx.TensorProto):
-        yield from (entry.value for entry in message.external_data if entry.key == "location")
-    elif not isinstance(message, onnx.ValueInfoProto):
-        for field, value in message.ListFields():
-            if field.message_type:
-                for child in [value] if hasattr(value, "ListFields") else value:
-                    yield from _weight_files(child)

@@ -16,6 +16,7 @@ import llvmlite
 import firesteel as fs
 from firesteel.format import container, processor
 from firesteel.format.container import Image
+from firesteel.importers import external_data
 from firesteel.integrations.onnxruntime.cache import Cache, Chunks
 from firesteel.integrations.onnxruntime.signature import Signature
 
@@ -72,9 +73,8 @@ class Model:
         """None is for a file that the importer will refuse, if the model does use it."""
         if isinstance(self._source, bytes):
             return [None for _ in self.signature.weight_files]
-        folder = self._source.parent.resolve()
-        paths = (Path(os.path.normpath(folder / name)) for name in self.signature.weight_files)
-        return [_file_digest(path) if path.is_relative_to(folder) else None for path in paths]
+        paths = (external_data.find(self._source, name) for name in self.signature.weight_files)
+        return [None if path is None else _file_digest(path) for path in paths]
 
 
 def _file_digest(path: Path) -> str | None:
