@@ -46,6 +46,11 @@ def read(path: Path) -> dict[str, np.ndarray]:
     raise InputError(f"{name} is not a .npy, .npz or ONNX .pb file. Write one with `numpy.save`")
 
 
+def nameless(arrays: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    """The only array of a file, if it has no name but what `numpy.savez` gives by default."""
+    return next(iter(arrays.values())) if list(arrays) in ([""], ["arr_0"]) else None
+
+
 def _read_array(file: IO[bytes]) -> np.ndarray:
     return npy.read_array(file, allow_pickle=False)
 

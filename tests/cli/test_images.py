@@ -3,6 +3,7 @@ import pytest
 
 import firesteel as fs
 from tests import pictures
+from tests.graphs import random
 
 MODEL = "same (float[n, 3, 4, 6] x) => (float[n, 3, 4, 6] y) { y = Identity(x) }"
 
@@ -49,3 +50,20 @@ def test_run_takes_a_picture(firesteel, saved, samples, tmp_path):
     (tmp_path / "bad.jpg").write_text("text")
     assert "cannot decode 'bad.jpg'" in firesteel.error("run", "engine", "bad.jpg")
     assert "with --image" in firesteel.error("run", samples("fixed.engine"), "photo.PNG")
+
+
+@pytest.mark.heavy
+def test_precision_is_judged_on_pictures(firesteel, saved, tmp_path):
+    from PIL import Image
+
+    (tmp_path / "photos").mkdir()
+    for n in range(2):
+        Image.fromarray(pictures.noise(9, 7, 3, seed=n)).save(f"photos/{n}.png")
+    text = "g (float[n, 3, 4, 6] x) => (y) { [mix] y = Conv(x, w) }"
+    model = saved(text, w=random(16, 3, 1, 1))
+    reduced = "--image", "x", "--precision", "int8", "--calibration", "photos", "--json"
+    for given in ([], ["--data", "photos"], ["-i", "photos/0.png"]):
+        (layer,) = firesteel("compare", model, "--layers", *given, *reduced).json["layers"]
+        assert layer["name"] == "mix" and layer["total_error"] < 0.05
+    tuning = "--data", "photos", "--budget", "0.5", "-o", "layers.json"
+    assert firesteel("tune", model, *tuning, *reduced).json["error"] < 0.05

@@ -80,6 +80,12 @@ def test_a_cache_gives_the_same_graph_without_reading_data(cached):
     ).all()
 
 
+def test_a_sample_may_have_no_name(cached, tmp_path):
+    for n, sample in enumerate(rows()):
+        (np.savez if n % 2 else np.save)(tmp_path / str(n), sample["x"])
+    assert (errors(tmp_path) == cached[1]).all()
+
+
 def test_other_settings_calibrate_again(cached, tmp_path):
     (path := tmp_path / "cache.json").write_bytes(cached[0].read_bytes())
     errors(fs.Calibrator(rows(), method="min-max", cache=path))

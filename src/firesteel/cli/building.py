@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,7 +156,7 @@ class Recipe:
         _single(
             "--calibrator",
             "METHOD",
-            "percentile (the default), entropy, least-squares, min-max or moving-average.",
+            "Such as percentile (the default), entropy or min-max. An unknown one lists them all.",
         ),
     ] = None
     smoothing: Annotated[
@@ -274,7 +275,7 @@ class Recipe:
         return rules
 
     def _calibration(self) -> Any:
-        data = images.samples(self.calibration_data) if self.pictures else self.calibration_data
+        data = self.samples(self.calibration_data)
         given: dict[str, Any] = {
             "data": data,
             "cache": self.calibration_cache,
@@ -286,6 +287,10 @@ class Recipe:
         if given.keys() == {"data"}:
             return data
         return fs.Calibrator(**given) if given else None
+
+    def samples(self, folder: Path | None) -> Any:
+        """A folder of samples, as `calibration` and `data` take it."""
+        return images.samples(folder) if self.pictures else folder
 
     def files(self) -> list[Path]:
         """Those that it reads, which no output may replace."""
@@ -309,7 +314,7 @@ def _element_type(text: str) -> str:
 def _tuning_point(text: str) -> dict[str, int]:
     form = "NAME=NUMBER for each free size, such as batch=1,length=128"
     sizes = shapes.pairs(_listed([text]) if text else (), "--tune", form)
-    if not all(size.isdecimal() for size in sizes.values()):
+    if not all(re.fullmatch(shapes.NUMBER, size) for size in sizes.values()):
         raise fs.OptionError(f"--tune takes {form}, not {text!r}")
     return {name: int(size) for name, size in sizes.items()}
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-from firesteel.cli.terminal import printable
 from firesteel.errors import Error
+from firesteel.printing import printable
 
 FAILED = 1
 # 2 is Typer's, for a command line that it cannot parse.
@@ -22,6 +22,9 @@ _OPTIONS = {
     "`constants`": "--constant",
     "`inputs`": "--cut-input",
     "`outputs`": "--cut-output",
+    "`weights`": "--weights",
+    "`signature`": "--signature",
+    "`images`": "--image",
     "`build`": "`firesteel build`",
 }
 

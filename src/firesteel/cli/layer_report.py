@@ -7,13 +7,14 @@ import html
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import firesteel as fs
 from firesteel.cli import free_sizes, samples, terminal, values
 from firesteel.cli.building import Recipe
 from firesteel.cli.destinations import check_destination
 from firesteel.format import container
+from firesteel.printing import printable
 
 if TYPE_CHECKING:
     from firesteel.quantize.analysis import LayerReport
@@ -41,21 +42,21 @@ def show(
         check_destination(chart, [model, *recipe.files()])
     if data is not None and (inputs or sizes):
         raise fs.OptionError("--data has all the inputs, so it goes with no --input or --size")
-    given: Any = data or (None if inputs or sizes else recipe.calibration_data)
-    sample = None
-    if given is None:
+    folder = data or (None if inputs or sizes else recipe.calibration_data)
+    reading, compiling = recipe.reading(), recipe.compiling()
+    given, sample = recipe.samples(folder), None
+    if folder is None:
         with terminal.progress_bar() as progress:
-            engine = fs.build(model, progress=progress, **recipe.reading())
+            engine = fs.build(model, progress=progress, images=compiling["images"], **reading)
         sample = samples.sample(engine, assignments, free_sizes.asked(sizes, engine.inputs))
         given = [sample.inputs]
     with terminal.progress_bar() as progress:
-        keywords = recipe.reading() | recipe.compiling()
-        reports = fs.compare_layers(model, given, progress=progress, **keywords)
+        reports = fs.compare_layers(model, given, progress=progress, **reading, **compiling)
     if chart is not None:
         with container.replacing(chart) as file:
             file.write(svg(reports).encode())
     if as_json:
-        source = {"data": str(given)} if sample is None else {"inputs": sample.report()}
+        source = {"data": str(folder)} if sample is None else {"inputs": sample.report()}
         terminal.show_json(source | {"layers": list(map(dataclasses.asdict, reports))})
         return
     if sample is not None:
@@ -93,7 +94,7 @@ def svg(reports: Sequence[LayerReport]) -> str:
         parts.append(f'<path d="M{x:.0f} {_TOP}V{bottom}" stroke="#ddd"/>')
         parts.append(text(x, _TOP - 6, "middle", f"1e{decade}"))
     for n, layer in enumerate(reports):
-        y, name = _TOP + _ROW * n, terminal.printable(layer.name)[-_LABEL_LENGTH:]
+        y, name = _TOP + _ROW * n, printable(layer.name)[-_LABEL_LENGTH:]
         colour = "#c33" if layer.nans or layer.infinities else "#47a"
         parts += [
             text(_LABELS - 8, y + 12, "end", f"{name} ({layer.precision})"),

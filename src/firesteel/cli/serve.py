@@ -11,7 +11,8 @@ import typer
 
 import firesteel as fs
 from firesteel.cli import operators as operator_files
-from firesteel.cli import options, terminal
+from firesteel.cli import options
+from firesteel.printing import printable
 from firesteel.serve.settings import Settings
 
 _MIB = 1 << 20
@@ -98,7 +99,7 @@ def command(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
     logging.basicConfig(format="firesteel: %(asctime)s %(message)s")
-    print(terminal.printable(f"Serving {', '.join(engines)} at {server.url}"), flush=True)
+    print(printable(f"Serving {', '.join(engines)} at {server.url}"), flush=True)
     server.run()
 
 

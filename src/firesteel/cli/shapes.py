@@ -6,8 +6,8 @@ from typing import Any
 
 import firesteel as fs
 
-_NUMBER = r"[0-9]{1,18}"
-_RANGE = re.compile(rf"(?:(.+):)?({_NUMBER})?\.\.({_NUMBER})?")
+NUMBER = r"[0-9]{1,18}"
+_RANGE = re.compile(rf"(?:(.+):)?({NUMBER})?\.\.({NUMBER})?")
 _NAME = re.compile(r"[^\W\d][\w.\[\]]*")
 
 
@@ -41,7 +41,7 @@ def _shape(text: str) -> list[Any]:
 def _size(text: str, shape: str) -> Any:
     if text in ("?", "-1", "None"):
         return None
-    if re.fullmatch(_NUMBER, text):
+    if re.fullmatch(NUMBER, text):
         return int(text)
     if bounded := _RANGE.fullmatch(text):
         from firesteel.symbolic import MAX_SIZE

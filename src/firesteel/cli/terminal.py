@@ -8,10 +8,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-
-def printable(text: object) -> str:
-    """Text that cannot move the cursor, change colours or start a line of its own."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+from firesteel.printing import printable
 
 
 def show(line: object = "") -> None:

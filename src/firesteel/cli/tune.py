@@ -43,7 +43,7 @@ def command(
     if recipe.precision == "model" and not keywords["layers"]:
         raise fs.OptionError("give the --precision to tune, such as int8")
     with terminal.progress_bar() as progress:
-        found = fs.tune(model, data, budget=budget, progress=progress, **keywords)
+        found = fs.tune(model, recipe.samples(data), budget=budget, progress=progress, **keywords)
     found.save(output)
     if as_json:
         terminal.show_json(dataclasses.asdict(found))

@@ -110,8 +110,8 @@ def given_inputs(assignments: Iterable[Assignment], specs: Sequence[TensorSpec])
             named.append((each.name, each.array(), each))
         elif each.path is None or each.key is not None or each.is_picture:
             unnamed.append((each.array(), each))
-        elif list(arrays := tensor_files.read(each.path)) in ([""], ["arr_0"]):
-            unnamed += [(x, each) for x in arrays.values()]
+        elif (only := tensor_files.nameless(arrays := tensor_files.read(each.path))) is not None:
+            unnamed.append((only, each))
         else:
             named += [(name, x, each) for name, x in _with_sequences(arrays, specs).items()]
     left = [name for name in by_name if all(name != taken for taken, _, _ in named)]

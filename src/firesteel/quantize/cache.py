@@ -100,7 +100,10 @@ def _encoding(entry: Any, channels: Mapping[str, int]) -> Encoding:
     for count in (channels[layer] for layer in layers if layer in channels):
         if len(smoothing) not in (1, count) or len(means) not in (0, count):
             raise ValueError(f"'smoothing' needs 1 or {count} numbers, and 'means' 0 or {count}")
-    return Encoding(float(low), float(high), smoothing, means)
+    encoding = Encoding(float(low), float(high), smoothing, means)
+    if abs(means).max(initial=0) > _LARGEST_END * encoding.step * smoothing.min(initial=1):
+        raise ValueError("the range is far too narrow for its 'means'")
+    return encoding
 
 
 def _numbers(items: Any, what: str) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -55,6 +55,16 @@ def chosen(graph: Graph, imported: Graph, asked: Mapping[str, str]) -> dict[Sour
             if rank >= best.get(node.source, (0,))[0]:
                 best[node.source] = rank, precision
     return {source: precision for source, (_, precision) in best.items()}
+
+
+def spelled(precisions: Mapping[Node, str], names: Iterable[str]) -> dict[str, str]:
+    """Rules that give the named products their precisions, and change no other's. A name may also
+    be a type, a pattern or a layer of several products, and those that it catches get their own."""
+    by_name = {node.source.name: precision for node, precision in precisions.items()}
+    keys = list(names)
+    for key in keys:
+        keys += [x.source.name for x in precisions if _rank(key, x) and x.source.name not in keys]
+    return {key: FP32 if by_name[key] == MODEL else by_name[key] for key in keys}
 
 
 def _rank(key: str, node: Node) -> int:

@@ -87,8 +87,8 @@ def _blaming(label: str) -> Iterator[None]:
 def _labelled(data: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(data, str | os.PathLike):
         for path in _files(Path(data)):
-            tensors = tensor_files.read(path)
-            yield f"sample {str(path)!r}", tensors.get("", tensors)
+            only = tensor_files.nameless(tensors := tensor_files.read(path))
+            yield f"sample {str(path)!r}", tensors if only is None else only
     elif isinstance(data, Mapping):
         yield "the sample", data
     elif isinstance(data, Iterable) and not isinstance(data, bytes):

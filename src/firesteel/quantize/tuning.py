@@ -17,8 +17,8 @@ import numpy as np
 from firesteel import dtypes
 from firesteel.errors import OptionError
 from firesteel.graph import Graph
-from firesteel.quantize import analysis
-from firesteel.quantize.layers import MODEL
+from firesteel.quantize import analysis, products
+from firesteel.quantize.layers import MODEL, spelled
 from firesteel.quantize.samples import Run, Samples
 from firesteel.quantize.scheme import Scheme, Target
 
@@ -70,6 +70,13 @@ def tune(
             )
         raised, more = raised + rest[:more], more * 2
     return [layers[n].source.name for n in sorted(raised)], before, after
+
+
+def rules(graph: Graph, scheme: Scheme, target: Target, raised: Sequence[str]) -> dict[str, str]:
+    """What a build needs in `layers` to raise just these."""
+    nodes = filter(products.is_product, graph.walk())
+    given = {x: MODEL if x.source.name in raised else scheme.of(x, target) for x in nodes}
+    return spelled(given, raised)
 
 
 def _fewest(order: Sequence[int], suffices: Callable[[Sequence[int]], bool]) -> list[int]:

@@ -143,7 +143,7 @@ def pick(
 def _dtype(name: str, overrides: Mapping[str, DTypeLike], own: DType) -> DType:
     try:
         dtype = element_types.of(overrides.get(name, own))
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses "a,b" as a list of fields.
         raise OptionError(f"`dtypes` gives {name!r} the unknown type {overrides[name]!r}") from None
     if dtype != own and not all(map(element_types.is_arithmetic, (dtype, own))):
         raise OptionError(f"`dtypes` cannot convert {name!r} between {own} and {dtype}")
