@@ -19,7 +19,8 @@ def per_axis(
     """A window's setting: one for all axes, one for each, or `name_h` and `name_w`."""
     if any(n is not None for n in pair):
         check(not listed and rank == 2, f"{name}_h and {name}_w are for two axes, and go alone")
-    given = listed or [default if n is None else n for n in pair[:rank]]
+    halves = [default if n is None else n for n in pair[:rank]]
+    given = listed if listed else halves
     sizes = [n for n in given if n is not None]
     check(len(sizes) == len(given), f"its {name} size is missing")
     if len(listed) == 1 or not (listed or rank == 2):
