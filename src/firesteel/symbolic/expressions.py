@@ -21,7 +21,7 @@ MAX_SIZE = 2**40
 """No axis is longer than this, so a product of a size and a stride is far from overflow."""
 MAX_DEPTH = 150
 """How deep divisions, minima and conditions may nest. Walks over them recurse."""
-MAX_DEGREE = 128
+MAX_DEGREE = 256
 """How many sizes one product may have."""
 MAX_TERMS = 1 << 14
 """How many terms a product of two sums may have."""
