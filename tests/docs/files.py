@@ -47,7 +47,7 @@ def minilm():
 
 
 def vad():
-    text = """vad (float[batch, length] input, float[batch, 1] state, int64 sr) => (output, stateN) {
+    text = """vad (float[n, length] input, float[n, 1] state, int64 sr) => (output, stateN) {
         loudest = ReduceMax(input, axes)
         stateN = Add(state, loudest)
         rate = CastLike(sr, input)
@@ -125,7 +125,7 @@ def _c_function(path):
 
 
 _OPERATORS = """import firesteel as fs
-flatten = fs.Operator("Flatten", rule=lambda x: (x.dtype, x.shape[:2]), numpy=lambda x: x[..., 0, 0])
+flat = fs.Operator("Flatten", rule=lambda x: (x.dtype, x.shape[:2]), numpy=lambda x: x[..., 0, 0])
 """
 
 FILES = {

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -37,8 +38,8 @@ def links(page):
 
 def anchors(page):
     """GitHub's name for each heading."""
-    tokens, seen, names = _tokens(page), Counter(), set()
-    for opening, heading in zip(tokens, tokens[1:], strict=False):
+    seen, names = Counter(), set()
+    for opening, heading in pairwise(_tokens(page)):
         if opening.type == "heading_open":
             text = "".join(x.content for x in heading.children)
             name = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
