@@ -194,14 +194,14 @@ def test_encoded_files_read_back(tmp_path):
         assert_close(pipeline.decode(path), expected)
 
 
-def clip(path, pixels="yuv420p", matrix=1, span=1, rotation=0, count=5):
+def clip(path, pixels="yuv420p", matrix=1, span=1, rotation=0, mirrors=False, count=5):
     import av
 
     with av.open(str(path), "w") as file:
         stream = file.add_stream("libx264", 10, {"crf": "5"}, width=70, height=46, pix_fmt=pixels)
         stream.colorspace, stream.color_range = matrix, span
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrors:
+            stream.set_display_rotation(rotation, hflip=mirrors)
         frame = av.VideoFrame.from_ndarray(scene(46, 70))
         for _ in range(count):
             file.mux(
@@ -222,13 +222,15 @@ def clip(path, pixels="yuv420p", matrix=1, span=1, rotation=0, count=5):
         {"span": 2},
         {"pixels": "yuv444p", "span": 2},
         {"pixels": "yuv420p10le"},
-        {"rotation": 90},
+        *({"rotation": angle} for angle in (90, 180, 270)),
+        *({"rotation": angle, "mirrors": True} for angle in (0, 90, 180, 270)),
     ],
 )
 def test_video_comes_out_upright_and_in_its_own_colours(tmp_path, settings):
     frames = list(pipeline.video(clip(tmp_path / "clip.mp4", **settings)))
     assert [x.short_name for x in frames] == [f"clip.mp4#{n}" for n in range(5)]
     expected = np.rot90(scene(46, 70), settings.get("rotation", 0) // 90)
+    expected = expected[:, ::-1] if settings.get("mirrors") else expected
     assert_close(fs.Picture(pipeline.to_rgb(frames[-1].value)), expected, 2.5)
 
 

@@ -125,6 +125,11 @@ def test_an_error_comes_after_the_items_before_it():
     assert caught.value.__notes__ == ["The pipeline's stage 'divide' was working on '5'."]
 
 
+def test_a_stray_stop_iteration_does_not_pass_for_the_end():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        values(pipeline.items([[1], [], [2]]).map(lambda x: next(iter(x))))
+
+
 def test_a_source_may_fail():
     with pytest.raises(KeyError):
         values(pipeline.items({0: 0}[n] for n in range(2)).map(abs))
@@ -188,12 +193,24 @@ def test_tensors_are_batched_within_the_engines_limits(rows):
     np.testing.assert_equal(answers, [{"y0": -x} for x in given])
 
 
+def test_workers_follow_a_refit():
+    network = fs.Network()
+    x = network.input("x", "float32", (2,))
+    network.output("y", x * network.constant(np.float32([1, 2]), name="w"))
+    engine = fs.build(network, refittable=True)
+    flow = pipeline.items([np.float32([1, 1])]).infer(engine, threads=engine.threads + 1)
+    engine.refit({"w": np.float32([3, 4])})
+    np.testing.assert_equal(values(flow), [{"y": [3, 4]}])
+
+
 def test_the_resize_stage():
     x = pictures.noise(50, 60, 3)
     (small,) = values(pipeline.items([x]).resize(pictures.SIZE))
     np.testing.assert_array_equal(
         small.array(), pictures.engine().run(x)["y"][0].transpose(1, 2, 0)
     )
+    (swapped,) = values(pipeline.items([x]).resize(pictures.SIZE, format="bgr"))
+    np.testing.assert_array_equal(swapped.array(), small.array()[..., ::-1])
 
 
 def test_a_pool_reuses_aligned_memory_only_after_its_last_view_is_gone():
@@ -227,6 +244,17 @@ def test_files_are_listed_read_and_written(tmp_path):
         data.write(tmp_path / "in").run()
 
 
+def test_linked_folders_are_listed_once(tmp_path):
+    for name in ("set/a/1.png", "far/2.png", "far/in/3.png", "outside.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    links = {"set/b": "far/in", "set/c": "far", "set/d": "set/a", "far/back": "set", "set/up": "."}
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(tmp_path / target)
+    names = [item.short_name for item in pipeline.files(tmp_path / "set")]
+    assert names == ["a/1.png", "b/3.png", "c/2.png"]
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -240,6 +268,10 @@ def test_files_are_listed_read_and_written(tmp_path):
         (lambda flow: flow.map(3), "takes a function"),
         (lambda flow: flow.infer("model.engine"), "takes an Engine"),
         (lambda flow: flow.batch(2).map(lambda xs: xs[:1]).unbatch().run(), "needs 2 values"),
+        (lambda flow: flow.resize(8, mean=0.5), "has no 'mean'"),
+        (lambda flow: pipeline.items("photos"), "use `files`"),
+        (lambda flow: pipeline.files([1]), "a list of paths"),
+        (lambda flow: pipeline.files(["a\0"]).read(errors="raise").run(), "null character"),
         (lambda flow: pipeline.files("no such folder"), "no file or folder"),
     ],
 )

@@ -9,7 +9,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,17 +28,30 @@ MAX_FILE_BYTES = 1 << 30
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 PICTURE_ENDINGS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .pgm .ppm .tif .tiff .webp".split())  # noqa: SIM905
 _ORIENTATION = 0x0112
-# For each orientation: whether to swap the axes, and then the step down and the step across.
-_TURNS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
 WHITE = 255, 255, 255
+
+
+class Turn(NamedTuple):
+    """What sets a picture upright: whether to swap the axes, and then the step along each."""
+
+    swaps: bool
+    down: int
+    across: int
+
+    def view(self, pixels: np.ndarray) -> np.ndarray:
+        return (pixels.swapaxes(0, 1) if self.swaps else pixels)[:: self.down, :: self.across]
+
+
+UPRIGHT = Turn(False, 1, 1)
+_EXIF_TURNS = {
+    2: Turn(False, 1, -1),
+    3: Turn(False, -1, -1),
+    4: Turn(False, -1, 1),
+    5: Turn(True, 1, 1),
+    6: Turn(True, 1, -1),
+    7: Turn(True, -1, -1),
+    8: Turn(True, -1, 1),
+}
 
 
 def library(name: str) -> ModuleType:
@@ -50,6 +63,8 @@ def opened(path: Any) -> Iterator[io.BufferedReader]:
     """A regular file. Its errors leave the name to the caller."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not a {type(path).__name__}")
+    if b"\0" in os.fsencode(path):
+        raise FileError("its name has a null character")
     try:
         # Opening a pipe would wait for its writer.
         with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
@@ -97,6 +112,10 @@ class Decoder:
         self.background = None if background is None else _colour(background)
 
     def __call__(self, source: Any) -> Picture:
+        if isinstance(source, np.ndarray) and not source.flags.c_contiguous:
+            raise InputError(
+                f"expected a file's bytes, not an array {list(source.shape)} with gaps"
+            )
         is_data = isinstance(source, bytes | bytearray | memoryview | np.ndarray)
         data = np.frombuffer(source, np.uint8) if is_data else read(source, self.pool)
         try:
@@ -117,7 +136,7 @@ class Decoder:
         header = self.headers.JpegImageFile(io.BytesIO(data.data))
         (width, height), turn = header.size, _turn(header)
         check_size(height, width, self.max_pixels)
-        factor = self._shrinking(*((width, height) if turn and turn[0] else (height, width)))
+        factor = self._shrinking(*((width, height) if turn.swaps else (height, width)))
         height, width = -(-height // factor), -(-width // factor)
         if header.mode == "CMYK":
             return None
@@ -130,7 +149,7 @@ class Decoder:
             if "Corrupt" in str(error) and "extraneous" not in str(error):
                 raise
             return None
-        return self._upright(rgb, turn) if turn else rgb
+        return rgb if turn == UPRIGHT else self._upright(rgb, turn)
 
     def _shrinking(self, height: int, width: int) -> int:
         """The JPEG decoder's largest fast reduction that leaves no resize to enlarge."""
@@ -160,20 +179,18 @@ class Decoder:
                 np.asarray(flat if flat.mode == "RGB" else flat.convert("RGB")), turn
             )
 
-    def _upright(self, rgb: np.ndarray, turn: tuple[bool, int, int] | None) -> np.ndarray:
-        swaps, down, across = turn or (False, 1, 1)
-        pixels = rgb.view("V3")[..., 0]  # NumPy then moves whole pixels, and not single bytes.
-        pixels = (pixels.T if swaps else pixels)[::down, ::across]
+    def _upright(self, rgb: np.ndarray, turn: Turn) -> np.ndarray:
+        pixels = turn.view(rgb.view("V3")[..., 0])  # NumPy then moves pixels, not single bytes.
         upright = self.pool.take([*pixels.shape, 3])
         upright.view("V3")[..., 0] = pixels
         return upright
 
 
-def _turn(image: Any) -> tuple[bool, int, int] | None:
+def _turn(image: Any) -> Turn:
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION))
+        return _EXIF_TURNS.get(image.getexif().get(_ORIENTATION), UPRIGHT)
     except (SyntaxError, ValueError, struct.error):  # Viewers pass over a damaged EXIF block.
-        return None
+        return UPRIGHT
 
 
 def _colour(given: Any) -> tuple[int, ...]:
@@ -184,11 +201,9 @@ def _colour(given: Any) -> tuple[int, ...]:
 
 
 def _image_input(given: Any) -> ImageInput | None:
-    if given is None:
-        return None
-    images = [x.image for x in getattr(given, "inputs", ()) if isinstance(x, PictureSpec)] or [
-        given
-    ]
-    if len(images) > 1 or not isinstance(images[0], ImageInput):
+    if given is None or isinstance(given, ImageInput):
+        return given
+    images = [x.image for x in getattr(given, "inputs", ()) if isinstance(x, PictureSpec)]
+    if len(images) != 1:
         raise OptionError("shrink_for takes an ImageInput, or an engine that has just one")
     return images[0]

@@ -217,7 +217,7 @@ class Flow:
         decoding.library("av")
         if not (isinstance(rate, Real) and 0.001 <= rate < math.inf):
             raise OptionError(f"rate is the frames in a second, not {rate!r}")
-        exact = Fraction(rate).limit_denominator(1001)
+        exact = Fraction(float(rate)).limit_denominator(1001)
         stream = partial(videos.written, path=self._output(path), rate=exact, codec=codec)
         return self._single("write_video")._then("write video", stream=stream)
 

@@ -13,10 +13,18 @@ Run = Callable[[Any], Any]
 
 
 def runner(engine: Engine, threads: int) -> Run:
-    same = (
-        engine if threads == engine.threads else load(engine, device=engine.device, threads=threads)
-    )
-    return same.run
+    """`engine.run` on this many threads. It follows a refit of the engine."""
+    if threads == engine.threads:
+        return engine.run
+    capped = load(engine, device=engine.device, threads=threads)
+
+    def run(inputs: Any) -> Outputs:
+        nonlocal capped
+        if (current := capped).image is not engine.image:
+            capped = current = load(engine, device=engine.device, threads=threads)
+        return current.run(inputs)
+
+    return run
 
 
 def batched(engine: Engine, run: Run, independent: bool | None) -> Run:

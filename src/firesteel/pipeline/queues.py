@@ -171,6 +171,9 @@ class Port:
     def failed(self, item: Item, error: Exception) -> Item:
         """What goes on in the place of an item that raised, if the stage skips such errors."""
         if not isinstance(error, self.stage.skips):
+            if isinstance(error, StopIteration):  # The loop would take it for the end.
+                error, cause = RuntimeError("a function raised StopIteration"), error
+                error.__cause__ = cause
             error.add_note(f"The pipeline's stage {self.name!r} was working on {item.name!r}.")
             raise error
         self.report(Failure(item.name, self.name, str(error) or type(error).__name__))

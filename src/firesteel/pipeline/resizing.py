@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from firesteel import dtypes, symbolic
-from firesteel.errors import InputError
+from firesteel.errors import InputError, OptionError
 from firesteel.format.image_input import ImageInput
 from firesteel.format.pictures import FORMATS
 from firesteel.pipeline.pool import Pool
@@ -17,7 +18,11 @@ from firesteel.runtime import Engine, load
 from firesteel.runtime.picture_inputs import pictures_of
 from firesteel.runtime.pictures import Picture
 
-_PLAIN = ImageInput()
+_PLAIN = ImageInput(layout="nhwc")
+# The others shape a model's input, which is not a picture of bytes.
+_SETTINGS = tuple(
+    x.name for x in fields(ImageInput) if x.name not in ("size", "layout", "scale", "mean", "std")
+)
 
 
 @functools.lru_cache(maxsize=32)
@@ -31,18 +36,20 @@ def _engine(image: ImageInput) -> Engine:
     return load(compiler.build(network, images={"picture": image}), device="cpu", threads=1)
 
 
-def one_picture(value: Any) -> Picture:
-    if len(pictures := pictures_of(value, _PLAIN)) != 1:
+def one_picture(value: Any, image: ImageInput = _PLAIN) -> Picture:
+    if len(pictures := pictures_of(value, image)) != 1:
         raise InputError(f"expected one picture, not {len(pictures)}")
     return pictures[0]
 
 
 def resizer(size: Any, **settings: Any) -> Callable[[Any], Picture]:
+    for name in sorted(settings.keys() - _SETTINGS):
+        raise OptionError(f"`resize` has no {name!r}. It takes: {', '.join(_SETTINGS)}")
     image, pool = ImageInput(size=size, layout="nhwc", **settings), Pool()
     engine = _engine(image)
 
     def resize(value: Any) -> Picture:
-        picture = one_picture(value)
+        picture = one_picture(value, image)
         result = pool.take([1, *(image.size or (picture.height, picture.width)), 3])
         engine.run(picture, out={"bytes": result})
         return Picture(result[0], image.channels)
@@ -54,7 +61,7 @@ def to_rgb(picture: Any) -> np.ndarray:
     """A new array `[height, width, 3]`, such as to draw on. The first YUV one takes a build."""
     picture = one_picture(picture)
     if (layout := FORMATS[picture.format]).is_yuv:
-        return _engine(ImageInput(layout="nhwc")).run(picture)["bytes"][0]
+        return _engine(_PLAIN).run(picture)["bytes"][0]
     if picture.format == "rgb":
         return picture.array().copy()
     return np.stack([picture.array()[..., byte] for _, byte in layout.channels], -1)

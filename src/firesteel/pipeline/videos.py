@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import struct
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -30,8 +31,7 @@ _MATRICES = {_BT709: "bt709", 9: "bt2020", 10: "bt2020"}
 def from_frame(frame: Any, matrix: str | None = None) -> Picture:
     """A PyAV frame, upright, with the matrix and range that it is tagged with."""
     is_full = frame.color_range == _FULL or frame.format.name.startswith("yuvj")
-    colours = {"matrix": matrix or _MATRICES.get(frame.colorspace, "bt601")}
-    colours["range"], turns = "full" if is_full else "limited", round(frame.rotation / 90) % 4
+    matrix, turn = matrix or _MATRICES.get(frame.colorspace, "bt601"), _turn(frame)
     if frame.format.name not in _IN_PLACE:
         is_yuv = len(frame.format.components) > 1 and not frame.format.is_rgb
         span = _FULL if is_full else _LIMITED
@@ -42,8 +42,18 @@ def from_frame(frame: Any, matrix: str | None = None) -> Picture:
         shape, strides = (plane.height, plane.width, step), (plane.line_size, step, 1)
         array = native.array_at(plane.buffer_ptr, np.dtype(np.uint8), shape, strides, frame)
         array.flags.writeable = False  # The decoder predicts later frames from it.
-        planes.append(np.rot90(array, turns) if turns else array)
-    return Picture(planes if len(planes) > 1 else planes[0], format, **colours)
+        planes.append(turn.view(array))
+    data = planes if len(planes) > 1 else planes[0]
+    return Picture(data, format, matrix=matrix, range="full" if is_full else "limited")
+
+
+def _turn(frame: Any) -> decoding.Turn:
+    """The display matrix, to the nearest right angle. It may mirror too, which `rotation` hides."""
+    if (tag := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return decoding.UPRIGHT
+    a, b, _, c, d = struct.unpack_from("5i", bytes(tag))  # (x, y) goes to (ax + cy, bx + dy).
+    swaps = abs(b) > abs(a)
+    return decoding.Turn(swaps, *(-1 if n < 0 else 1 for n in ((b, c) if swaps else (d, a))))
 
 
 @contextlib.contextmanager
@@ -107,5 +117,7 @@ def written(port: Port, path: Path, rate: Fraction, codec: str | None) -> Items:
             finally:
                 if is_started:
                     file.mux(stream.encode())
+    except av.codec.codec.UnknownCodecError as error:
+        raise FileError(f"cannot write {str(path)!r}: there is no video codec {error}") from error
     except (av.FFmpegError, ValueError) as error:
         raise FileError(f"cannot write {str(path)!r}: {error}") from error
