@@ -23,6 +23,14 @@ def test_the_kernel_agrees_with_numpy(shape, settings):
     check(fs.ImageInput(scale=1, **settings), shape)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+def test_channels_last_are_stored_as_whole_pixels(dtype):
+    given, settings = pictures.assorted(), {"fit": "letterbox", "fill": (1, 2, 3)}
+    planar = pictures.engine(**settings).run(given)["y"]
+    pixels = pictures.engine(("n", *pictures.SIZE, 3), dtype, **settings).run(given)["y"]
+    assert (pixels == planar.transpose(0, 2, 3, 1)).all()
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
 def test_each_vector_width(tiles):

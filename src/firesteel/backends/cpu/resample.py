@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from firesteel import lang, symbolic
-from firesteel.backends.cpu.elements import Scope
+from firesteel.backends.cpu import arithmetic
+from firesteel.backends.cpu.elements import Scope, buffer
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.transposing import transposed
@@ -60,6 +61,9 @@ class _Generator:
         self.shape = count, self.channels, height, width
         self.position = symbolic.axes(self.shape, "at")
         self.epilogue = Epilogue(spec, self.position, self.position[3], lanes)
+        place = self.epilogue.place
+        form = symbolic.affine(place.indices[0], [self.position[1], self.position[3]])
+        self.is_interleaved = not place.operands and form is not None and form[1] == (1, 3)
         source = _round_up(self.resample.largest[1] + 1, lanes)
         # An odd number of vectors, so that the rows of a strip do not share their cache sets.
         self.word_pitch = _round_up(source, 2 * lanes) + lanes
@@ -206,14 +210,34 @@ class _Generator:
             results = [[_rounded(sums[c, n]) for n in unroll(_VECTORS)] for c in unroll(channels)]
             self._finish(here, row, x, results)
 
+    @kernel
     def _finish(self, here: Scope, row: Any, x: Any, results: list[list[Number]]) -> None:
         """Hand some vectors of each channel to the epilogue."""
-        width, rows = len(results[0]) * self.lanes, []
-        for c, vectors in enumerate(results):
-            self.tile.store(c * width, lang.join(vectors))
-            scope = here.at({self.position[1]: c, self.position[2]: row})
-            rows.append((scope, (self.tile + c * width).load))
-        self.epilogue.finish(rows, x, width)
+        width = len(results[0]) * self.lanes
+        scopes = [
+            here.at({self.position[1]: c, self.position[2]: row}) for c in unroll(self.channels)
+        ]
+        if self.is_interleaved and lang.number(self.shape[3] - x) >= width:
+            for n, colours in enumerate(zip(*results, strict=True)):
+                self._store_pixels(scopes, x + n * self.lanes, colours)
+        else:
+            for c, vectors in enumerate(results):
+                self.tile.store(c * width, lang.join(vectors))
+            rows = [(scope, (self.tile + c * width).load) for c, scope in enumerate(scopes)]
+            self.epilogue.finish(rows, x, width)
+
+    def _store_pixels(self, scopes: Sequence[Scope], x: Any, colours: Sequence[Number]) -> None:
+        """With channels last, each channel by itself would be stored an element at a time."""
+        epilogue, place, lanes, vectors = self.epilogue, self.epilogue.place, self.lanes, []
+        scopes = [scope.along(self.position[3], x, lanes) for scope in scopes]
+        for scope, colour in zip(scopes, colours, strict=True):
+            scope.values.update(dict.fromkeys(epilogue.results, colour))
+            bits = arithmetic.to_memory(scope.value(epilogue.value), place.dtype, scope.target)
+            vectors.append(lang.splat(bits, lanes))
+        planar = lang.join(vectors)
+        picks = [c * lanes + n for n in range(lanes) for c in range(self.channels)]
+        pixels = lang.shuffle(planar, planar, picks)
+        buffer(place.detail, place.dtype).store(scopes[0].size(place.indices[0]), pixels)
 
 
 def _round_up(size: Dim, unit: int) -> Dim:
