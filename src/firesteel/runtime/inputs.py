@@ -19,6 +19,11 @@ def in_order(given: Any, specs: Sequence[TensorSpec]) -> list[Any]:
         if len(given) == len(specs) and all(spec.name in given for spec in specs):
             return [given[spec.name] for spec in specs]
         names = [spec.name for spec in specs]
+        # In TensorFlow, `x` and `x:0` are one tensor.
+        short = {str(name).removesuffix(":0"): value for name, value in given.items()}
+        wanted = [name.removesuffix(":0") for name in names]
+        if len(given) == len(short) and sorted(short) == sorted(wanted):
+            return [short[name] for name in wanted]
         faults = [f"there is no input {name!r}" for name in given if name not in names]
         faults += [f"input {name!r} is missing" for name in names if name not in given]
     else:
