@@ -20,7 +20,7 @@ from firesteel.backends.cpu.backend import CpuBackend
 from firesteel.backends.cpu.lowering import Choices
 from firesteel.backends.program import Backend, Progress
 from firesteel.errors import HostOperatorError, OptionError
-from firesteel.format import container
+from firesteel.format import container, spill
 from firesteel.format.manifest import Manifest, Program, TensorSpec, arguments
 from firesteel.graph import Graph, Network, Value, recipes
 from firesteel.graph.control import HostCall
@@ -149,7 +149,15 @@ def _compile(
     manifest = Manifest(
         firesteel.__version__, inputs, outputs, network.metadata, tuple(programs), proved
     )
-    return container.assemble(replace(manifest, pictures=images.picture_specs(network)), sections)
+    manifest = replace(manifest, pictures=images.picture_specs(network))
+    return container.assemble(manifest, sections, _most_in_memory(network.graph))
+
+
+def _most_in_memory(graph: Graph) -> float:
+    """The size of the largest engine that a build can hold beside this graph's own weights, and
+    still stay within three times those."""
+    constants = {x for node in graph.walk() for x in node.inputs if x.node is None}
+    return 1.5 * sum(x.data.nbytes for x in constants if x.data is not None) + spill.MOST_IN_MEMORY
 
 
 def _recipe_sections(plan: Plan, program: Program, progress: Progress) -> dict[str, Any]:

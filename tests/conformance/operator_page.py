@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from firesteel.importers.onnx import converter, registry
+from firesteel.importers.onnx import registry
 from tests.conformance.suite import EXCEPTIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -25,10 +25,8 @@ build cannot resolve. Those run as host operators in Python.
 
 ## Limits
 
-- **Nesting.** Subgraphs and calls of functions nest at most {nesting} deep, and expand to at most
-  {nodes:,} nodes.
 - **Ranks.** Where a rank depends on a run-time condition (`If`, `Squeeze` without axes), the rest
-  of the graph is imported once per case, for at most {cases} such splits. A case that cannot be
+  of the graph is imported once per case, up to [a limit](limits.md#models). A case that cannot be
   typed fails only the runs that reach it. An output has one rank: where cases disagree, the one
   that the model declares.
 - **`Loop` and `Scan`.** A carried value may change its sizes, but not its rank. Opset 8's
@@ -88,9 +86,6 @@ def text():
     introduction = INTRODUCTION.format(
         newest=onnx.defs.onnx_opset_version(),
         version=EXCEPTIONS["onnx"],
-        nesting=converter.MAX_NESTING,
-        nodes=converter.MAX_NODES,
-        cases=converter.MAX_CASES,
     )
     return "\n\n".join([introduction.rstrip(), *_operators(), *_exceptions()]) + "\n"
 

@@ -1,25 +1,24 @@
-"""The plan as native code: size arithmetic, guards, launches, branches and loops in one function.
+"""The plan as native code: size arithmetic, guards, launches, branches and loops.
 
 It reaches the device only through the function table, so this is the same for every back end.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from firesteel import errors, lang, symbolic
+from firesteel.backends.linked import Linked
 from firesteel.backends.program import FAILURE_RECORD, Bytes, External, KernelCode, Slot
 from firesteel.dtypes import FLOAT64, INT64
-from firesteel.format import abi, manifest
+from firesteel.format import abi
 from firesteel.format.abi import Run
 from firesteel.graph import Failure
 from firesteel.graph.core import SEED
-from firesteel.lang import INDEX, WORDS, Number, Pointer, control, kernel
+from firesteel.lang import INDEX, WORDS, Number, Pointer, control, ir, kernel
 from firesteel.schedule import plan as steps
 from firesteel.schedule import work
 from firesteel.schedule.plan import Buffer, Kernel, Plan, Step
@@ -29,68 +28,10 @@ from firesteel.symbolic import Call, Dim, Expr, Symbol
 _MAX_BYTES = 2.0**47
 # For a loop that launches nothing, and so would never check in.
 _TRIPS_PER_CHECK_IN = 1 << 24
-
-
-@dataclass
-class Linked:
-    """The plan's functions, and the tables that their numbers refer to."""
-
-    plan: Plan
-    kernels: Mapping[Kernel, KernelCode]
-    functions: list[lang.Function] = field(default_factory=list)
-    weights: dict[Buffer, int] = field(default_factory=dict)  # Each constant's number.
-    arrays: list[np.ndarray] = field(default_factory=list)
-    failures: dict[Failure, int] = field(default_factory=dict)
-    sites: dict[Step, int] = field(default_factory=dict)
-    host_calls: list[steps.CallHost] = field(default_factory=list)
-    externals: dict[str, int] = field(default_factory=dict)
-
-    def number(self, failure: Failure) -> int:
-        return self.failures.setdefault(failure, len(self.failures) + 1)
-
-    def program(
-        self, target: str, device: str, processor: manifest.Processor, sections: dict[str, Any]
-    ) -> tuple[manifest.Program, dict[str, Any]]:
-        order = {spec: n for n, spec in enumerate(self.kernels)}
-        read = {x for step in steps.walk(self.plan.steps) for x in work.usually_touches(step)}
-        program = manifest.Program(
-            target=target,
-            device=device,
-            processor=processor,
-            kernels=tuple(code.name for code in self.kernels.values()),
-            blocks=self.plan.blocks,
-            uses_seed=self.plan.uses_seed,
-            failures=tuple(map(_failure_entry, self.failures)),
-            launches=tuple(_launch_entry(launch, order) for launch in self.plan.launches),
-            host_calls=tuple(map(_host_entry, self.host_calls)),
-            functions=tuple(self.externals),
-            updates=tuple(self.plan.updates),
-            spare_weights=tuple(n for buffer, n in self.weights.items() if buffer not in read),
-        )
-        return program, {**sections, "weights": self.arrays}
-
-
-def _failure_entry(failure: Failure) -> manifest.Message:
-    known = failure.details[: abi.MAX_DETAILS]
-    parts = (known.index(part) if part in known else str(part) for part in failure.parts)
-    return manifest.Message(failure.error.code, tuple(parts))
-
-
-def _launch_entry(launch: steps.Launch, order: Mapping[Kernel, int]) -> manifest.Launch:
-    result = launch.buffers[0]
-    layers = tuple((layer.name, layer.operator) for layer in launch.layers)
-    shape = f"{result.dtype.name}{list(result.shape)}"
-    return manifest.Launch(order[launch.kernel], launch.kernel.name, shape, layers)
-
-
-def _host_entry(call: steps.CallHost) -> manifest.HostCall:
-    inputs, outputs = (
-        tuple((buffer.dtype.name, len(buffer.shape)) for buffer in side)
-        for side in (call.inputs, call.outputs)
-    )
-    return manifest.HostCall(
-        call.operator.name, call.operator.attributes, str(call.layer), inputs, outputs
-    )
+# LLVM's time grows faster than the length of a function, so a longer plan is cut into parts.
+_PART_STEPS = 64
+_GIVEN = symbolic.symbol("given")
+_WORKSPACE_USED = "workspace used"
 
 
 def generate(plan: Plan, kernels: Mapping[Kernel, KernelCode]) -> Linked:
@@ -99,78 +40,155 @@ def generate(plan: Plan, kernels: Mapping[Kernel, KernelCode]) -> Linked:
     constants = plan.constants
     linked.arrays = [b.data.transpose(b.order) for b in constants if b.data is not None]
     linked.weights = {buffer: n for n, buffer in enumerate(constants)}
-    linked.functions = [
-        lang.trace(abi.PREFIX + "run", [WORDS], INDEX, lambda run: _Frame(linked, run).run()),
-        lang.trace(abi.PREFIX + "infer", [WORDS], INDEX, lambda run: _Frame(linked, run).infer()),
-    ]
+    shared = _Shared(linked)
+    for name, body in (("run", _Frame.run), ("infer", _Frame.infer)):
+        entry = functools.partial(_enter, shared, body)
+        linked.functions.append(lang.trace(abi.PREFIX + name, [WORDS], INDEX, entry))
     return linked
 
 
-def _binds_nothing(step: Step) -> bool:
-    return not (isinstance(step, steps.ReadSize | steps.Repeat) or getattr(step, "sizes", None))
+def _enter(shared: _Shared, body: Callable[[_Frame], Any], run: Pointer) -> Any:
+    frame = _Frame(shared, run, lang.local(INT64, len(shared.words)))
+    frame.start()
+    return body(frame)
+
+
+def _bound(step: Step) -> list[Symbol]:
+    """The symbols that have a value from this step on."""
+    if isinstance(step, steps.Repeat):
+        return [*step.sizes, step.trip]
+    if isinstance(step, steps.Branch):
+        return list(step.sizes)
+    return [step.symbol] if isinstance(step, steps.ReadSize) else []
+
+
+def _length(step: Step) -> int:
+    """How many steps it adds to its function. A long body has functions of its own."""
+    inner = (sum(map(_length, body)) for body in steps.bodies(step))
+    return 1 + sum(length for length in inner if length <= _PART_STEPS)
+
+
+class _Shared:
+    """What all the functions of a plan agree on. They hand sizes and addresses to each other in
+    one array, which has a word for each symbol and each allocation."""
+
+    def __init__(self, linked: Linked) -> None:
+        self.linked, plan = linked, linked.plan
+        self.kernel_numbers = {spec: n for n, spec in enumerate(linked.kernels)}
+        self.most_arguments = max((len(x.arguments) for x in linked.kernels.values()), default=0)
+        self.opening = dict.fromkeys(itertools.takewhile(lambda x: not _bound(x), plan.steps))
+        ends = (*plan.inputs, *plan.outputs)
+        starts = itertools.accumulate((1 + len(buffer.shape) for buffer in ends), initial=0)
+        self.descriptors = dict(zip(ends, starts, strict=False))
+        self.origins: dict[Symbol, tuple[int, int]] = {}  # The first input and axis of each.
+        for n, buffer in enumerate(plan.inputs):
+            for axis, dim in enumerate(buffer.shape):
+                if isinstance(dim, Symbol):
+                    self.origins.setdefault(dim, (n, axis))
+        keys: list[Hashable] = [_WORKSPACE_USED, SEED, *self.origins]
+        for step in steps.walk(plan.steps):
+            keys += [step] if isinstance(step, steps.Allocate) else _bound(step)
+        self.words = {key: n for n, key in enumerate(dict.fromkeys(keys))}
+        self.allocations: dict[Buffer, steps.Allocate] = {}  # The latest, as code is generated.
+        self.serial = itertools.count()
 
 
 class _Frame:
-    """The state of the function being generated: the sizes and addresses that it has so far."""
+    """The function being generated, and the sizes that it has computed so far."""
 
-    def __init__(self, linked: Linked, run: Pointer) -> None:
-        self.linked, self.plan, self.state = linked, linked.plan, run
-        self.sizes: dict[Any, Any] = {SEED: run[Run.SEED]}
-        self.addresses: dict[Buffer, Any] = {}
-        self.origins: dict[Symbol, tuple[str, int]] = {}
-        self.descriptors: dict[Buffer, Pointer] = {}
-        self.kernel_numbers = {spec: n for n, spec in enumerate(linked.kernels)}
-        self.weights, self.table = (lang.pointer(run[at], INT64) for at in (Run.WEIGHTS, Run.TABLE))
-        self.opening = list(itertools.takewhile(_binds_nothing, self.plan.steps))
-        self.workspace_bytes: Any = 0
-        lengths = [len(code.arguments) for code in linked.kernels.values()]
-        self.words = lang.local(INT64, max(lengths, default=0) + 1)
-        descriptor = lang.pointer(run[Run.TENSORS], INT64)
-        for buffer in (*self.plan.inputs, *self.plan.outputs):
-            self.descriptors[buffer] = descriptor
-            if buffer.is_external:
-                self.addresses[buffer] = descriptor[0]
-            descriptor += 1 + len(buffer.shape)
-        for name, buffer in zip(self.plan.input_names, self.plan.inputs, strict=True):
-            for axis, dim in enumerate(buffer.shape):
-                self._accept(name, axis, dim, self.descriptors[buffer][1 + axis])
+    def __init__(self, shared: _Shared, run: Pointer, memory: Pointer) -> None:
+        self.shared, self.linked, self.plan = shared, shared.linked, shared.linked.plan
+        self.state, self.memory = run, memory
+        self.sizes: dict[Any, Any] = {}
+        self.weights, self.table, self.tensors = (
+            lang.pointer(run[at], INT64) for at in (Run.WEIGHTS, Run.TABLE, Run.TENSORS)
+        )
+        self.words = lang.local(INT64, shared.most_arguments + 1)
 
-    def _accept(self, name: str, axis: int, dim: Dim, given: Number) -> None:
+    def _in_parts(
+        self,
+        items: Sequence[Any],
+        add: Callable[[_Frame, Any], None],
+        length: Callable[[Any], int] = lambda _: 1,
+    ) -> None:
+        """Add the code of each item: here if they are few, and else in functions called here."""
+
+        def part(some: Sequence[Any], run: Pointer, memory: Pointer) -> int:
+            frame = _Frame(self.shared, run, memory)
+            for item in some:
+                add(frame, item)
+            return 0
+
+        parts: dict[int, list[Any]] = {}
+        for item, end in zip(items, itertools.accumulate(map(length, items)), strict=True):
+            parts.setdefault((end - 1) // _PART_STEPS, []).append(item)
+        if max(parts, default=0) == 0:
+            for item in items:
+                add(self, item)
+            return
+        for some in parts.values():
+            name, body = f"part{next(self.shared.serial)}", functools.partial(part, some)
+            self.linked.functions.append(lang.trace(name, [WORDS, WORDS], INDEX, body))
+            self._pass_on(lang.call(name, INDEX, self.state, self.memory))
+
+    def start(self) -> None:
+        self._keep({SEED: self.state[Run.SEED], _WORKSPACE_USED: 0})
+        axes = [(n, a) for n, x in enumerate(self.plan.inputs) for a in range(len(x.shape))]
+        self._in_parts(axes, _Frame._accept)
+
+    def _accept(self, place: tuple[int, int]) -> None:
         """Bind or check one size of an input."""
-        actual = symbolic.symbol(f"given {len(self.sizes)}")
-        self.sizes[actual] = given
-        has = (f"input {name!r} has ", actual, f" along axis {axis}")
+        (n, axis), names = place, self.plan.input_names
+        dim = self.plan.inputs[n].shape[axis]
+        self.sizes[_GIVEN] = given = self._descriptor(self.plan.inputs[n])[1 + axis]
+        has = (f"input {names[n]!r} has ", _GIVEN, f" along axis {axis}")
         if not isinstance(dim, Symbol):
             self._fail_unless(given == self.size(dim), errors.ShapeError, *has, ", but needs ", dim)
-        elif dim in self.origins:
-            other, its_axis = self.origins[dim]
+        elif self.shared.origins[dim] != place:
+            other, its_axis = self.shared.origins[dim]
             rule = (
-                f", but input {other!r} has ",
+                f", but input {names[other]!r} has ",
                 dim,
                 f" along axis {its_axis}. Both are {dim.name!r}, so they must be equal",
             )
-            self._fail_unless(given == self.sizes[dim], errors.ShapeError, *has, *rule)
+            self._fail_unless(given == self.size(dim), errors.ShapeError, *has, *rule)
         else:
             low, high = dim.bounds
             limits = f" ({dim.name!r}), but the engine takes from {low} to {high}"
             self._fail_unless((given >= low) & (given <= high), errors.ShapeError, *has, limits)
-            self.sizes[dim], self.origins[dim] = given, (name, axis)
+            self._keep({dim: given})
+
+    def _keep(self, values: Mapping[Any, Any]) -> None:
+        for key, value in values.items():
+            self.memory[self.shared.words[key]] = value
+            self.sizes.pop(key, None)
+
+    def _kept(self, key: Hashable) -> Number:
+        return self.memory[self.shared.words[key]]
 
     def size(self, dim: Dim) -> Any:
+        for symbol in sorted(symbolic.symbols(dim), key=lambda symbol: symbol.order):
+            if symbol not in self.sizes or not ir.is_usable(self.sizes[symbol]):
+                self.sizes[symbol] = self._kept(symbol)
         return lang.size(dim, self.sizes)
 
     def address(self, buffer: Buffer) -> Any:
         if buffer.data is not None:
             return self.weights[self.linked.weights[buffer]]
-        return self.addresses[buffer]
+        if buffer.is_external:
+            return self._descriptor(buffer)[0]
+        allocation = self.shared.allocations[buffer]
+        return self._kept(allocation) + self.size(allocation.offsets[buffer])
+
+    def _descriptor(self, buffer: Buffer) -> Pointer:
+        return self.tensors + self.shared.descriptors[buffer]
 
     def _fail_unless(self, holds: Any, error: type[errors.Error], *parts: str | Dim) -> None:
         failure = Failure(error, parts)
         with lang.when(~lang.cast(holds, bool)):
-            known = dict(self.sizes)
             self.state[Run.FAILURE] = self.linked.number(failure)
             for n, detail in enumerate(failure.details[: abi.MAX_DETAILS], 1):
-                self.state[Run.FAILURE + n] = lang.size(detail, known)
+                self.state[Run.FAILURE + n] = self.size(detail)
             lang.finish(error.code)
 
     def _device(self, function: str, *arguments: Any) -> Number:
@@ -187,52 +205,59 @@ class _Frame:
 
     def infer(self) -> int:
         """Check the guards that need only the inputs' sizes, and report what those decide."""
-        for step in self.opening:
-            if isinstance(step, steps.Require):
-                self._require(step)
-            elif isinstance(step, steps.Allocate):
-                self._check_bytes(step.bytes)
-                if self._is_in_workspace(step):
-                    self.workspace_bytes += self.size(step.bytes)
-        self.state[Run.WORKSPACE_BYTES] = self.workspace_bytes
-        for buffer in self.plan.outputs:
-            if buffer.is_external:
-                self._check_bytes(buffer.bytes)
-            for axis, dim in enumerate(buffer.shape, 1):
-                is_known = symbolic.symbols(dim) <= self.origins.keys()
-                # A size is only negative if it breaks a guard that the run has yet to reach.
-                self.descriptors[buffer][axis] = (
-                    self.size(symbolic.maximum(dim, 0)) if is_known else -1
-                )
+        checks = [x for x in self.shared.opening if isinstance(x, steps.Require | steps.Allocate)]
+        self._in_parts(checks, _Frame._foresee)
+        self.state[Run.WORKSPACE_BYTES] = self._kept(_WORKSPACE_USED)
+        self._in_parts(self.plan.outputs, _Frame._predict)
         return 0
+
+    def _foresee(self, step: steps.Require | steps.Allocate) -> None:
+        if isinstance(step, steps.Require):
+            self._require(step)
+        else:
+            self._check_bytes(step.bytes)
+            if self._is_in_workspace(step):
+                self._keep({_WORKSPACE_USED: self._kept(_WORKSPACE_USED) + self.size(step.bytes)})
+
+    def _predict(self, output: Buffer) -> None:
+        if output.is_external:
+            self._check_bytes(output.bytes)
+        for axis, dim in enumerate(output.shape, 1):
+            is_known = all(symbol in self.shared.origins for symbol in symbolic.symbols(dim))
+            # A size is only negative if it breaks a guard that the run has yet to reach.
+            self._descriptor(output)[axis] = self.size(symbolic.maximum(dim, 0)) if is_known else -1
 
     def _is_in_workspace(self, step: steps.Allocate) -> bool:
         """The caller can supply the arenas whose sizes follow from the inputs' alone."""
-        return step in self.opening and all(buffer.block is None for buffer in step.offsets)
+        return step in self.shared.opening and all(buffer.block is None for buffer in step.offsets)
 
     def _steps(self, body: Sequence[Step]) -> None:
-        for step in body:
-            match step:
-                case steps.Launch(may_be_in_place=True, buffers=(copy, source)):
-                    with lang.when(self.address(copy) != self.address(source)):
-                        self._launch(step)
-                case steps.Launch():
+        self._in_parts(body, _Frame._step, _length)
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case steps.Launch(may_be_in_place=True, buffers=(copy, source)):
+                with lang.when(self.address(copy) != self.address(source)):
                     self._launch(step)
-                case steps.Require():
-                    self._require(step)
-                case steps.Allocate():
-                    self._allocate(step)
-                case steps.ReadSize():
-                    self._read_size(step)
-                case steps.Branch():
-                    self._branch(step)
-                case steps.Repeat():
-                    self._repeat(step)
-                case steps.CallHost():
-                    self._call_host(step)
-                case steps.Publish():
-                    for buffer in step.outputs:
-                        self._describe(self.descriptors[buffer], buffer)
+            case steps.Launch():
+                self._launch(step)
+            case steps.Require():
+                self._require(step)
+            case steps.Allocate():
+                self._allocate(step)
+            case steps.ReadSize():
+                self._read_size(step)
+            case steps.Branch():
+                self._branch(step)
+            case steps.Repeat():
+                self._repeat(step)
+            case steps.CallHost():
+                self._call_host(step)
+            case steps.Publish():
+                self._in_parts(step.outputs, _Frame._publish)
+
+    def _publish(self, output: Buffer) -> None:
+        self._describe(self._descriptor(output), output)
 
     def _describe(self, descriptor: Pointer, buffer: Buffer) -> None:
         for n, word in enumerate((self.address(buffer), *map(self.size, buffer.shape))):
@@ -249,7 +274,7 @@ class _Frame:
             elif isinstance(key, Failure):
                 self.words[n] = self.linked.number(key)
             elif isinstance(key, Expr | int):
-                self.words[n] = self.size(key)
+                self.words[n] = self.size(symbolic.substitute(key, step.offsets))
             elif isinstance(key, Bytes):
                 self.words[n] = self.size(step.buffers[key.number].bytes)
             else:
@@ -257,10 +282,10 @@ class _Frame:
                 self.words[n] = self.state[Run.DEVICE_FAILURE]
         with lang.when(self.state[Run.WORK]):
             totals = lang.pointer(self.state[Run.WORK], INT64) + 2 * self.linked.sites[step]
-            known = dict(self.sizes)
-            totals[0] += lang.size(work.operations(step), known)
-            totals[1] += lang.size(work.traffic(step), known)
-        handle = lang.pointer(self.state[Run.KERNELS], INT64)[self.kernel_numbers[step.kernel]]
+            totals[0] += self.size(work.operations(step))
+            totals[1] += self.size(work.traffic(step))
+        number = self.shared.kernel_numbers[step.kernel]
+        handle = lang.pointer(self.state[Run.KERNELS], INT64)[number]
         needs = map(self.size, (code.tasks, code.scratch_bytes, code.cycles))
         self._pass_on(
             self._device("launch", self.linked.sites[step], handle, self.words.address, *needs)
@@ -269,9 +294,10 @@ class _Frame:
     def _require(self, step: steps.Require) -> None:
         """The message goes on to say which inputs gave the sizes that broke the rule."""
         parts = list(step.failure.parts)
-        blamed = [s for s in self.origins if s in symbolic.symbols(step.condition)]
-        for n, symbol in enumerate(blamed):
-            name, axis = self.origins[symbol]
+        origins = self.shared.origins
+        blamed = [s for s in symbolic.symbols(step.condition) if s in origins]
+        for n, symbol in enumerate(sorted(blamed, key=origins.__getitem__)):
+            name, axis = self.plan.input_names[origins[symbol][0]], origins[symbol][1]
             lead = ", and input" if n else ". Input"
             parts += [f"{lead} {name!r} has ", symbol, f" along axis {axis} ({symbol.name!r})"]
         self._fail_unless(self.size(step.condition), step.failure.error, *parts)
@@ -279,7 +305,8 @@ class _Frame:
     def _check_bytes(self, size: Dim) -> None:
         """Refuse a size that is absurd, or has overflowed, by computing it again in floats."""
         if symbolic.bounds(size)[1] >= _MAX_BYTES:
-            known = {s: lang.cast(self.sizes[s], FLOAT64) for s in symbolic.symbols(size)}
+            used = sorted(symbolic.symbols(size), key=lambda symbol: symbol.order)
+            known = {symbol: lang.cast(self.size(symbol), FLOAT64) for symbol in used}
             estimate = lang.number(symbolic.evaluate(size, known, self._roughly), FLOAT64)
             message = "these sizes need more memory than any machine has"
             self._fail_unless(estimate < _MAX_BYTES, errors.OutOfMemoryError, message)
@@ -296,61 +323,53 @@ class _Frame:
         self._check_bytes(step.bytes)
         request = [self.size(dim) for dim in (step.block, step.bytes, step.keep)]
         if self._is_in_workspace(step):
-            workspace = self.state[Run.WORKSPACE]
-            found = lang.Variable(workspace + self.workspace_bytes)
+            workspace, used = self.state[Run.WORKSPACE], self._kept(_WORKSPACE_USED)
+            found = lang.Variable(workspace + used)
             with lang.when(workspace == 0):
                 found.set(self._device("allocate", *request))
             base = found.get()
-            self.workspace_bytes += request[1]
+            self._keep({_WORKSPACE_USED: used + request[1]})
         else:
             base = self._device("allocate", *request)
         message = ("could not get ", step.bytes, " bytes of working memory")
         self._fail_unless(base, errors.OutOfMemoryError, *message)
-        self.addresses.update((buffer, base + self.size(at)) for buffer, at in step.offsets.items())
+        self._keep({step: base})
+        self.shared.allocations.update(dict.fromkeys(step.offsets, step))
 
     def _read_size(self, step: steps.ReadSize) -> None:
         self._pass_on(self._device("copy", self.words.address, self.address(step.buffer), 8))
-        self.sizes[step.symbol] = value = self.words[0]
+        value = self.words[0]
+        self._keep({step.symbol: value})
         low, high = step.symbol.bounds
         self._fail_unless((value >= low) & (value <= high), step.failure.error, *step.failure.parts)
 
-    def _scoped(
-        self, body: Sequence[Step], sizes: dict[Any, Any], then: Sequence[Dim]
-    ) -> list[Any]:
-        """Generate a body with some more sizes, and return the values of `then` at its end."""
-        outer = self.sizes, self.addresses
-        self.sizes, self.addresses = self.sizes | sizes, dict(self.addresses)
+    def _scoped(self, body: Sequence[Step], then: Sequence[Dim]) -> list[Any]:
+        """Generate a body, and return the values of `then` at its end."""
+        outer, self.sizes = self.sizes, dict(self.sizes)
         self._steps(body)
         results = [self.size(dim) for dim in then]
-        self.sizes, self.addresses = outer
+        self.sizes = outer
         return results
 
     def _branch(self, step: steps.Branch) -> None:
-        variables = {symbol: lang.Variable(0) for symbol in step.sizes}
         sides = control.fork(self.size(step.condition))
         for n, (side, body) in enumerate(zip(sides, steps.bodies(step), strict=True)):
             with control.inside(side):
-                results = self._scoped(body, {}, [pair[n] for pair in step.sizes.values()])
-                for variable, result in zip(variables.values(), results, strict=True):
-                    variable.set(result)
-        self.sizes.update((symbol, variable.get()) for symbol, variable in variables.items())
+                results = self._scoped(body, [pair[n] for pair in step.sizes.values()])
+                self._keep(dict(zip(step.sizes, results, strict=True)))
 
     @kernel
     def _repeat(self, step: steps.Repeat) -> None:
         changing = {**step.sizes, step.trip: (0, step.trip + 1)}
-        variables = {s: lang.Variable(self.size(first)) for s, (first, _) in changing.items()}
+        self._keep({symbol: self.size(first) for symbol, (first, _) in changing.items()})
         limit, proceeds = self.size(step.limit), lang.number(True)
-        while proceeds & (variables[step.trip].get() < limit):
-            now = {symbol: variable.get() for symbol, variable in variables.items()}
-            go_on, *results = self._scoped(
-                step.body, now, [step.proceed, *(then for _, then in changing.values())]
-            )
-            for variable, result in zip(variables.values(), results, strict=True):
-                variable.set(result)
+        while proceeds & (self._kept(step.trip) < limit):
+            following = [then for _, then in changing.values()]
+            go_on, *results = self._scoped(step.body, [step.proceed, *following])
+            self._keep(dict(zip(changing, results, strict=True)))
             proceeds = lang.cast(go_on, bool)
-            if variables[step.trip].get() % _TRIPS_PER_CHECK_IN == 0:
+            if self._kept(step.trip) % _TRIPS_PER_CHECK_IN == 0:
                 self._ask_host(abi.CHECK_IN)
-        self.sizes.update((symbol, variable.get()) for symbol, variable in variables.items())
 
     def _call_host(self, step: steps.CallHost) -> None:
         buffers = step.inputs + step.outputs

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
 import stat
 import struct
@@ -21,7 +22,7 @@ import xxhash
 
 from firesteel.errors import EngineFileError, FileError, OptionError
 from firesteel.format import manifest as manifests
-from firesteel.format import memory
+from firesteel.format import memory, spill
 from firesteel.format.manifest import Manifest
 
 MAGIC = b"\x89FSTEEL\n"
@@ -52,6 +53,7 @@ class Image:
             for part in parts:
                 index[name].append(numbers.setdefault(_digest(part), len(stored)))
                 stored += [part][: len(numbers) - len(stored)]
+                spill.release(after=part)
         table = [[len(part), digest] for part, digest in zip(stored, numbers, strict=True)]
         contents = {"manifest": manifests.to_json(self.manifest), "parts": table, "sections": index}
         text = json.dumps(contents, separators=(",", ":")).encode()
@@ -61,6 +63,7 @@ class Image:
         yield _HEADER.pack(MAGIC, checksum, VERSION, start) + head[_HEADER.size :]
         for part in stored:
             yield part.data
+            spill.release(after=part)
             yield bytes(-len(part) % memory.ALIGNMENT)
 
     @property
@@ -78,10 +81,26 @@ def _digest(part: np.ndarray) -> str:
     return xxhash.xxh3_128_hexdigest(part.data)
 
 
-def assemble(manifest: Manifest, sections: Mapping[str, Sequence[bytes | np.ndarray]]) -> Image:
-    """A new image. Each array is copied once, straight to its place."""
-    places = iter(memory.copies([part for parts in sections.values() for part in parts]))
-    shared = (memory.share(place, _digest(place)) for place in places)
+def assemble(
+    manifest: Manifest,
+    sections: Mapping[str, Sequence[bytes | np.ndarray]],
+    most_in_memory: float = math.inf,
+) -> Image:
+    """A new image. Each array is copied once, straight to its place. An image of more bytes than
+    `most_in_memory` keeps its large parts in temporary files."""
+    arrays = [memory.as_array(part) for parts in sections.values() for part in parts]
+    is_large = sum(array.nbytes for array in arrays) > most_in_memory
+    spills = [is_large and array.nbytes >= spill.LEAST_BYTES for array in arrays]
+    places = memory.blank([0 if out else x.nbytes for x, out in zip(arrays, spills, strict=True)])
+
+    def placed(array: np.ndarray, place: np.ndarray, is_spilled: bool) -> np.ndarray:
+        if is_spilled:
+            return spill.in_file(array)
+        memory.fill(place, array)
+        spill.release(after=place)
+        return memory.share(place, _digest(place))
+
+    shared = map(placed, arrays, places, spills)
     taken = {name: list(itertools.islice(shared, len(parts))) for name, parts in sections.items()}
     return Image(manifest, taken)
 

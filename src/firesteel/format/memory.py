@@ -47,11 +47,19 @@ def blank(sizes: Sequence[int]) -> list[np.ndarray]:
 
 def copies(parts: Sequence[bytes | np.ndarray]) -> list[np.ndarray]:
     """The bytes of each, in row-major order."""
-    arrays = [np.frombuffer(x, np.uint8) if isinstance(x, bytes) else x for x in parts]
+    arrays = list(map(as_array, parts))
     places = blank([array.nbytes for array in arrays])
     for place, array in zip(places, arrays, strict=True):
-        place.view(array.dtype).reshape(array.shape)[...] = array
+        fill(place, array)
     return places
+
+
+def as_array(part: bytes | np.ndarray) -> np.ndarray:
+    return np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part
+
+
+def fill(place: np.ndarray, array: np.ndarray) -> None:
+    place.view(array.dtype).reshape(array.shape)[...] = array
 
 
 def mapped(file: IO[bytes]) -> np.ndarray:

@@ -16,7 +16,7 @@ from firesteel.errors import Error, KernelError
 from firesteel.symbolic import Dim
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Type:
     """A scalar, a vector of several lanes, or a pointer to elements of `dtype`."""
 
@@ -43,13 +43,13 @@ class Operand:
         self.type, self.block, self.constant = type, block, constant
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Block:
     instructions: list[Instruction] = field(default_factory=list)
     is_open: bool = True
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Instruction:
     operation: str
     result: Operand | None

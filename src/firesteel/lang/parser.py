@@ -15,6 +15,7 @@ import functools
 import inspect
 import linecache
 import textwrap
+import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ from firesteel.symbolic import Expr
 _F = TypeVar("_F", bound=Callable[..., Any])
 _FLOW = "_kernel_flow"
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
+# In Python 3.11, `ast.parse` fails with a SystemError if another thread enters it too.
+_parsing = threading.Lock()
 
 unroll = range
 """A loop over this runs at compile time, so its index can pick a register."""
@@ -39,7 +42,11 @@ def kernel(function: _F) -> _F:
     """Make `function` a piece of kernel. Each call to it is inlined in the code being generated."""
     # The lines are read now, as the file may have changed by the time of the first call.
     source = linecache.getlines(function.__code__.co_filename, function.__globals__)
-    rewritten = functools.cache(lambda: _rewrite(function, source))
+
+    @functools.cache
+    def rewritten() -> Callable[..., Any]:
+        with _parsing:
+            return _rewrite(function, source)
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:

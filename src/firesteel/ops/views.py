@@ -1,7 +1,7 @@
 """Operators that only move elements. Most are one `View`, and cost nothing once fused."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -11,8 +11,12 @@ from firesteel.errors import ModelError, ShapeError
 from firesteel.graph import Value, builder, constant, emit
 from firesteel.graph.primitives import Concat, Pad, View
 from firesteel.graph.products import Window
-from firesteel.ops.sizes import is_required, require
+from firesteel.ops.sizes import is_required, opaque, require
 from firesteel.symbolic import Call, Dim, Shape, at_least, equal
+
+# Each unrelated size adds two levels. From here on, the run works the size out and binds it.
+_DEEPEST_BROADCAST = 48
+_ANY_SIZE = symbolic.symbol("any size")
 
 
 def view(x: Value, shape: Sequence[Dim], index: Sequence[Dim]) -> Value:
@@ -59,6 +63,7 @@ def common_size(sizes: Sequence[Dim]) -> Dim:
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     """The same elements in row-major order. One size may be -1."""
+    builder.check_rank(len(shape))
     message = ("cannot reshape ", *shape_text(x.shape), " to ", *shape_text(shape))
     rest = symbolic.product(n for n in shape if n != -1)
     if list(shape).count(-1) > 1 or (-1 in shape and rest == 0):
@@ -105,6 +110,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 def unsqueeze(x: Value, axes: int | Sequence[int]) -> Value:
     """Add axes of size 1, at these positions of the result."""
     rank = x.rank + (len(axes) if isinstance(axes, Sequence) else 1)
+    builder.check_rank(rank)
     new, sizes = normalize_axes(axes, rank), iter(x.shape)
     shape = [1 if axis in new else next(sizes) for axis in range(rank)]
     return view(x, shape, [i for axis, i in enumerate(symbolic.axes(shape)) if axis not in new])
@@ -134,6 +140,10 @@ def _broadcast_size(a: Dim, b: Dim) -> Dim:
     for wide, narrow in ((a, b), (b, a)):
         if _covers(wide, narrow):
             return wide
+        # A slice clamps its length at zero, which the size of a tensor is never below.
+        if isinstance(wide, Call) and wide.function == "max" and wide.arguments == (narrow, 0):
+            require(equal(wide, narrow), "an axis cannot have size ", narrow)
+            return wide
         # The first `wide` rows of a table, as position embeddings are taken.
         if isinstance(narrow, Call) and narrow.function == "min" and wide in narrow.arguments:
             rows = narrow.arguments[1 - narrow.arguments.index(wide)]
@@ -144,7 +154,8 @@ def _broadcast_size(a: Dim, b: Dim) -> Dim:
     never_one = [n for n in (a, b) if equal(n, 1) == 0]
     if never_one or is_required(equal(a, b)):
         return common_size(never_one or [a, b])
-    return symbolic.select(equal(a, 1), b, a)
+    size = symbolic.select(equal(a, 1), b, a)
+    return opaque(size) if symbolic.depth(size) > _DEEPEST_BROADCAST else size
 
 
 def _covers(wide: Dim, narrow: Dim) -> bool:
@@ -161,6 +172,7 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
     """Repeat `x` along new leading axes, and along those of size 1."""
     if x.shape == tuple(shape):
         return x
+    builder.check_rank(len(shape))
     message = ("cannot broadcast ", *shape_text(x.shape), " to ", *shape_text(shape))
     if x.rank > len(shape):
         raise builder.failure(ShapeError, *message).exception()
@@ -171,8 +183,14 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
             index.append(axis)
         else:
             require(symbolic.maximum(equal(have, need), equal(have, 1)), *message)
-            index.append(axis * (1 - equal(have, 1)))
+            index.append(axis * broadcast_stride(have))
     return view(x, shape, index)
+
+
+def broadcast_stride(size: Dim) -> Dim:
+    """0 for a size of 1, and 1 for a larger one. It is one atom, because a chain of broadcasts
+    multiplies these, and a product of differences would double its terms with each."""
+    return 1 if equal(size, 1) == 0 else at_least(size, 2)
 
 
 def broadcast(*values: Value) -> list[Value]:
@@ -195,7 +213,9 @@ def narrow(x: Value, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Value:
 
 def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: Dim = 1) -> Value:
     """Python's `start:stop:step` along one axis: negative ends wrap, and ends are clamped."""
-    n = x.shape[normalize_axis(axis, x.rank)]
+    size = x.shape[normalize_axis(axis, x.rank)]
+    # Only a guard keeps a convolution's size from being negative, and proofs do not see guards.
+    n = size if symbolic.never_negative(size) else _ANY_SIZE
     require(1 - equal(step, 0), "a slice has a step of 0")
     backward = 1 - at_least(step, 0)
 
@@ -211,6 +231,7 @@ def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: D
     last = end(stop, symbolic.select(backward, -1, n))
     distance = symbolic.maximum(symbolic.select(backward, first - last, last - first), 0)
     count = symbolic.ceil_div(distance, symbolic.select(backward, -step, step))
+    first, count = (symbolic.substitute(dim, {_ANY_SIZE: size}) for dim in (first, count))
     return narrow(x, axis, first, count, step)
 
 
@@ -248,7 +269,8 @@ def split(x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     n = x.shape[normalize_axis(axis, x.rank)]
     fits = symbolic.product([equal(sum(sizes), n), *(at_least(size, 0) for size in sizes)])
     require(fits, "cannot split a size of ", n, " into ", *shape_text(sizes))
-    return [narrow(x, axis, sum(sizes[:k]), size) for k, size in enumerate(sizes)]
+    starts = accumulate(sizes, initial=0)
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:

@@ -22,6 +22,7 @@ from firesteel.graph.primitives import Check, Concat, Gather, Iota, Map, Pad, Re
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.serial import Scan, Sort
 from firesteel.ops.projections import BlockMatMul
+from firesteel.ops.views import broadcast_stride
 from firesteel.symbolic import Dim, Shape, Symbol
 from firesteel.symbolic.expressions import divide
 
@@ -106,8 +107,10 @@ class _Proof:
     def _dim(self, dim: Dim) -> Dim:
         dim = symbolic.substitute(dim, self.renamed)
         # A run-time broadcast reads row 0 if there is only one row, which is then no change.
-        vanishing = self.row * symbolic.equal(self.count, 1)
-        return dim if vanishing == 0 else divide(dim, vanishing)[1]
+        broadcast = self.row * broadcast_stride(self.count)
+        while broadcast not in (0, self.row) and (parts := divide(dim, broadcast))[0] != 0:
+            dim = parts[0] * self.row + parts[1]
+        return dim
 
     def _steady(self, *dims: Dim) -> None:
         """These depend neither on which row it is nor on how many there are."""

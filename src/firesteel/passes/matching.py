@@ -6,7 +6,7 @@ import numpy as np
 
 from firesteel import ops
 from firesteel.errors import DataError
-from firesteel.graph import Value, builder, emit
+from firesteel.graph import Value, builder, emit, folding
 from firesteel.graph.primitives import Check, Map, View
 
 
@@ -29,7 +29,9 @@ def uniform(value: Value) -> Any:
 
 def assume_below(weights: Value, limit: float) -> Value | None:
     """The weights, if all their magnitudes are below a limit. A refit will check that again."""
-    if weights.data is None or not (np.abs(weights.data) < limit).all():
+    if weights.data is None or folding.is_too_large(weights):
+        return None
+    if not (np.abs(weights.data) < limit).all():
         return None
     if weights.recipe is None:
         return weights

@@ -3,7 +3,7 @@ import pytest
 
 import firesteel as fs
 from firesteel.graph.control import If, Loop
-from firesteel.importers.onnx import converter, read
+from firesteel.importers.onnx import extents, read
 from tests.onnx_models import assert_close, compare, evaluate, onnxruntime_outputs, parse, random
 
 X = random(4, 3)
@@ -113,19 +113,19 @@ def test_the_declared_rank_of_an_output_chooses_among_cases():
 
 def test_the_number_of_cases_is_limited():
     model = parse("g (float[a, b, c, d, e, f, h] x) => (y) { s = Squeeze (x) y = Size (s) }")
-    with pytest.raises(fs.LimitError, match=f"{converter.MAX_CASES} ways"):
+    with pytest.raises(fs.LimitError, match=f"{extents.MAX_CASES} ways"):
         read(model)
 
 
 def test_nesting_is_limited():
     nodes = "y0 = Neg (x)"
-    for n in range(converter.MAX_NESTING + 1):
+    for n in range(extents.MAX_NESTING + 1):
         other = f"e () => (z{n}) {{ z{n} = Relu (x) }}"
         nodes = (
             f"y{n + 1} = If (c) <then_branch = t () => (y{n}) {{ {nodes} }}, else_branch = {other}>"
         )
         model = parse(f"g (float[4, 3] x, bool c) => (y{n + 1}) {{ {nodes} }}")
-        if n + 1 == converter.MAX_NESTING:
+        if n + 1 == extents.MAX_NESTING:
             assert_close(evaluate(model, {"x": X, "c": True}), [-X])
     with pytest.raises(fs.LimitError, match="nest"):
         read(model)

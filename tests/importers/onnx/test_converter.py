@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import firesteel as fs
-from firesteel.importers.onnx import converter, read
+from firesteel.importers.onnx import extents, read
 from tests.onnx_models import assert_close, compare, evaluate, parse, random
 
 X = random(2, 3)
@@ -74,12 +74,12 @@ def test_local_functions_with_attributes_defaults_and_absent_inputs():
 def test_recursive_function_meets_the_nesting_limit():
     model = parse(f"""g (float[2] x) => (y) {{ y = local.Again (x) }}
     {HEADER} Again (p) => (q) {{ q = local.Again (p) }}""")
-    with pytest.raises(fs.LimitError, match=f"more than {converter.MAX_NESTING} deep"):
+    with pytest.raises(fs.LimitError, match=f"more than {extents.MAX_NESTING} deep"):
         read(model)
 
 
 def test_functions_that_multiply_meet_the_node_limit(monkeypatch):
-    monkeypatch.setattr(converter, "MAX_NODES", 500)
+    monkeypatch.setattr(extents, "MAX_NODES", 500)
     levels = (
         f"{HEADER} F{n} (p) => (q) {{ r = local.F{n + 1} (p) q = local.F{n + 1} (r) }}"
         for n in range(20)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,7 @@ from firesteel.graph.products import Conv
 from firesteel.graph.resample import Resample
 from firesteel.graph.serial import Scan, Sort, Suppress
 from firesteel.schedule.plan import Kernel, Plan
+from firesteel.schedule.sharing import share_kernels
 from firesteel.symbolic import Dim, Shape
 
 # Each traces a kernel's body, and returns an estimate of its cycles.
@@ -119,16 +120,15 @@ class CpuBackend:
     def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
         target = self.target
         kernels: dict[Kernel, KernelCode] = {}
-        modules = [[limit.function(target)]]
+        functions = [limit.function(target)]
+        share_kernels(plan)
         distinct = dict.fromkeys(launch.kernel for launch in plan.launches)
         for n, spec in enumerate(distinct):
             progress("generating kernels", n, len(distinct))
             function, kernels[spec] = self.trace(f"kernel{n}", spec)
-            if sum(traced.length for traced in modules[-1]) > _MODULE_INSTRUCTIONS:
-                modules.append([])
-            modules[-1].append(function)
+            functions.append(function)
         linked = plan_code.generate(plan, kernels)
-        modules.append(linked.functions)
+        modules = [*_modules(functions), *_modules(linked.functions)]
         sources = [emitter.emit(module, target.architecture) for module in modules]
         objects = assembler.assemble_all(
             sources, target.machine, lambda done: progress("compiling", done, len(sources))
@@ -145,6 +145,15 @@ class CpuBackend:
             name, tuple(function.arguments), function.tasks, function.scratch_bytes, cycles[0]
         )
         return function, code
+
+
+def _modules(functions: Sequence[lang.Function]) -> list[list[lang.Function]]:
+    modules: list[list[lang.Function]] = [[]]
+    for function in functions:
+        if sum(traced.length for traced in modules[-1]) > _MODULE_INSTRUCTIONS:
+            modules.append([])
+        modules[-1].append(function)
+    return modules
 
 
 @functools.cache

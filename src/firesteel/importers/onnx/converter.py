@@ -7,6 +7,7 @@ pushed onto it, so "the rest of the graph" is always what the stack holds: see `
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,17 +21,10 @@ from firesteel import errors
 from firesteel.errors import LimitError, UnsupportedError
 from firesteel.graph import Source, Value, builder, layer
 from firesteel.graph.control import Guard
-from firesteel.importers.onnx import cases, files, operands, registry, schemas
+from firesteel.importers.onnx import cases, extents, files, operands, registry, schemas
 from firesteel.importers.onnx.refusals import invalid, unsupported
 from firesteel.importers.unknown import unknown_operators
 from firesteel.symbolic import Dim
-
-MAX_NESTING = 24
-"""How deep subgraphs and calls of functions may nest."""
-MAX_CASES = 32
-"""How many times the rest of a graph may be imported again because a rank is not certain."""
-MAX_NODES = 1_000_000
-"""How many nodes may be converted. Each call of a function and each trace of a body counts."""
 
 # Before opset 6, a hint about memory.
 _MEANINGLESS_ATTRIBUTES = {"consumed_inputs"}
@@ -59,11 +53,11 @@ class Frame:
     caller: Source | None = None
     depth: int = 0
     is_main: bool = False
+    traces: Counter[ir.Graph] = field(default_factory=Counter)
 
     def deeper(self) -> Frame:
-        if self.depth >= MAX_NESTING:
-            message = f"subgraphs and functions nest more than {MAX_NESTING} deep"
-            raise builder.failure(LimitError, message).exception()
+        if self.depth >= extents.MAX_NESTING:
+            raise builder.failure(LimitError, extents.TOO_DEEP).exception()
         return replace(self, depth=self.depth + 1)
 
 
@@ -79,6 +73,10 @@ class Body:
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.graph.inputs):
             raise invalid(f"its body takes {len(self.graph.inputs)} inputs, but gets {len(inputs)}")
+        self.frame.traces[self.graph] += 1
+        if self.frame.traces[self.graph] > extents.MAX_TRACES:
+            message = f"the loops around it make over {extents.MAX_TRACES:,} versions of its body"
+            raise builder.failure(LimitError, message).exception()
         self.frame.values.update(zip(self.graph.inputs, inputs, strict=True))
         return self.converter.convert(self.graph, self.graph.outputs, self.frame)
 
@@ -92,13 +90,9 @@ def needed_nodes(
         if any(value in live and value not in given for value in node.outputs):
             nodes.append(node)
             live.update(value for value in node.inputs if value is not None)
-            for body in _subgraphs(node):
+            for body in extents.subgraphs(node):
                 live |= needed_nodes(body, body.outputs)[1]
     return nodes[::-1], live
-
-
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)]
 
 
 @dataclass
@@ -115,6 +109,7 @@ class Converter:
     def convert_model(self, inputs: dict[ir.Value, Any], outputs: Sequence[ir.Value]) -> list[Any]:
         self.given = set(inputs)
         self.pending = needed_nodes(self.model.graph, outputs, inputs)[0]
+        extents.check_size(self.model, self.pending)
         frame = Frame(schemas.opsets(self.model.opset_imports), dict(inputs), is_main=True)
 
         def of_declared_ranks() -> list[Any]:
@@ -159,10 +154,10 @@ class Converter:
 
     def _both_cases(self, condition: Dim, rest: Callable[[], list[Any]]) -> list[Any]:
         self.cases += 1
-        if self.cases > MAX_CASES:
+        if self.cases > extents.MAX_CASES:
             raise LimitError(
-                f"the model's ranks depend on run-time conditions in more than {MAX_CASES} ways. "
-                "Decide some of them with `shapes` or `constants`"
+                f"the model's ranks depend on run-time conditions in more than "
+                f"{extents.MAX_CASES} ways. Decide some of them with `shapes` or `constants`"
             )
         return cases.merge(cases.trace(condition, rest), cases.trace(1 - condition, rest))
 
@@ -181,8 +176,7 @@ class Converter:
 
     def _node(self, node: ir.Node, frame: Frame) -> list[Step]:
         self.converted += 1
-        if self.converted > MAX_NODES:
-            raise LimitError(f"the model expands to more than {MAX_NODES} nodes")
+        extents.check_count(self.converted)
         source = frame.caller or _source(node)
         with layer(source):
             inputs = [self._item(value, frame) for value in node.inputs]
@@ -238,6 +232,8 @@ class Converter:
             is_weight = node.op_type == "Constant" and frame.is_main
             if is_weight and result is not None and result.data is not None:
                 result = operands.literal(result.data, value.name or "")
+            if isinstance(result, Value):
+                extents.check_rank(result.rank, value.name)
             if value not in self.given:
                 frame.values[value] = result
         return []
@@ -298,7 +294,7 @@ class Converter:
         queue = list(nodes)
         for node in queue:
             function = self.model.functions.get(node.op_identifier())
-            inner = [n for graph in [*_subgraphs(node), function or ()] for n in graph]
+            inner = [n for graph in [*extents.subgraphs(node), function or ()] for n in graph]
             queue += [n for n in inner if n not in nodes]
             nodes.update(dict.fromkeys(inner))
             domain = schemas.domain(node.domain)

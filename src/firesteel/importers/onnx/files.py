@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from firesteel.errors import FileError, ModelError, OptionError
 from firesteel.importers.formats import contents
+from firesteel.importers.onnx import extents
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -34,6 +35,7 @@ def load(model: Model) -> tuple[ir.Model, Path | None]:
     # Protobuf takes an empty file, and one that is cut between two fields, for a valid message.
     if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
         raise ModelError(f"{what} is not a whole ONNX model: it has no outputs or no opset")
+    extents.check_declarations(proto.graph)
     try:
         loaded = ir.serde.deserialize_model(_without_maps(_without_sparse_tensors(proto)))
         loaded.graph.sort()
@@ -133,6 +135,8 @@ def array(tensor: ir.TensorProtocol, model_path: Path | None) -> np.ndarray:
         if isinstance(tensor, ir.StringTensor):
             strings = [text.decode() for text in tensor.string_data()]
             return np.array(strings, object).reshape(tensor.shape.numpy())
+        if isinstance(tensor, ir.serde.TensorProtoTensor) and extents.lacks_data(tensor.raw):
+            raise ValueError(f"it has the shape {list(tensor.raw.dims)}, but no data")
         return tensor.numpy()
     except (ValueError, TypeError, AssertionError, OverflowError) as error:
         raise ModelError(f"the tensor {tensor.name!r} is damaged or truncated: {error}") from error

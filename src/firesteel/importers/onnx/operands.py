@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.graph import Value
+from firesteel.graph import Value, builder
 from firesteel.graph.core import VALUE
 from firesteel.importers.onnx import strings
 from firesteel.importers.onnx.refusals import invalid
@@ -35,6 +35,7 @@ def clamped(x: Value | Sequence[int], low: int = -MAX_SIZE) -> list[Dim]:
 
 def axis_list(axes: Value | Sequence[int], rank: int) -> list[Dim]:
     """Distinct axes from 0 to `rank - 1`."""
+    builder.check_rank(rank)
     if isinstance(axes, Value) and ops.known_sizes(axes) is None:
         valid = (axes >= -rank) & (axes < rank)
         axes = ops.check(axes, valid, "there is no axis ", VALUE, f" at rank {rank}")

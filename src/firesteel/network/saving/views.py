@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from firesteel import symbolic
 from firesteel.graph.primitives import View
 from firesteel.network.saving.writer import Writer
+from firesteel.ops.views import broadcast_stride
 from firesteel.symbolic import Dim, Shape
 
 # For putting strides in order. Any size but 0 and 1 would do.
@@ -36,9 +37,7 @@ def narrow_view(writer: Writer, view: View, x: str, source: Shape) -> tuple[str,
 def _broadcasts(have: Dim, index: Dim, need: Dim, axis: Dim) -> bool:
     if have in (1, need):
         return have == 1 or index == axis
-    return (
-        axis != 0 and symbolic.equal(have, 1) != 0 and index == axis * (1 - symbolic.equal(have, 1))
-    )
+    return axis != 0 and symbolic.equal(have, 1) != 0 and index == axis * broadcast_stride(have)
 
 
 def _as_slices(writer: Writer, view: View, x: str, source: Shape) -> tuple[str, list[int]] | None:
