@@ -40,7 +40,7 @@ def _export(
         input_names=list(example),
         output_names=["output"],
         dynamic_axes=dict.fromkeys(example, free),
-        dynamo=False,  # Most files in use come from this exporter, and the tuned ones from the other.
+        dynamo=False,  # The tuned models come from the other exporter.
     )
 
 
