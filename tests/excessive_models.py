@@ -5,6 +5,7 @@ import json
 import resource
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ from tests.onnx_models import parse
 
 SECONDS, BYTES = 20, 1 << 30
 LOCAL = '<domain: "local", opset_import: ["": 21, "local": 1]>'
-HUGE = np.int64([2**20, 2**20])
+HUGE, TWO = (2**20, 2**20), np.float32(2)
 
 
 def model(body, x="float[1]", **weights):
@@ -75,61 +76,82 @@ def on_size(step, count):
 
 
 ONES = "c = ConstantOfShape<value = float[1] {1}>(s)"
+FULL = "run", "OutOfMemoryError", "could not get"
+
+
+def refused(words):
+    return "build", "LimitError", words
+
+
+def with_ones(body, shape, x="float[1]", **weights):
+    return model(f"{ONES} {body}", x, s=np.int64(shape), **weights)
+
+
+def with_sizes(body, sizes):
+    return model(body, s=np.int64(sizes), w=np.ones([1] * min(len(sizes), 2), np.float32))
+
+
+# For each: the stage that it ends in, with which error and words, and how to make it.
 MODELS = {
-    "functions that double": lambda: functions(23, 2),
-    "functions that each call a hundred": lambda: functions(5, 100),
-    "functions 10,000 deep": lambda: functions(10_000, 1),
-    "branches 10,000 deep": lambda: branches(10_000),
-    "loops 20 deep": lambda: loops(20),
-    "an input of rank 1,000": lambda: model("y = Relu(x)", f"float[{', '.join('1' * 1000)}]"),
-    "a weight of rank 1,000": lambda: declared(*[1] * 1000),
-    "a reshape to rank 1,000": lambda: model("y = Reshape(x, s)", s=np.ones(1000, np.int64)),
-    "a reshape to rank 100,000": lambda: model("y = Reshape(x, s)", s=np.ones(10**5, np.int64)),
-    "an expansion to rank 1,000": lambda: model("y = Expand(x, s)", s=np.ones(1000, np.int64)),
-    "1,000 new axes": lambda: model("y = Unsqueeze(x, s)", s=np.arange(1000)),
-    "gathers that add axes": lambda: repeated(
-        "{new} = Gather({t}, i)", 100, i=np.zeros((1, 1), np.int64)
+    "functions that double": (refused("1,000,000 nodes"), lambda: functions(23, 2)),
+    "functions that call a hundred": (refused("1,000,000 nodes"), lambda: functions(5, 100)),
+    "functions 10,000 deep": (refused("24 deep"), lambda: functions(10_000, 1)),
+    "branches 10,000 deep": (refused("24 deep"), lambda: branches(10_000)),
+    "loops 20 deep": (refused("versions of its body"), lambda: loops(20)),
+    "an input of rank 1,000": (
+        refused("'x' has 1,000 axes"),
+        lambda: model("y = Relu(x)", f"float[{', '.join('1' * 1000)}]"),
     ),
-    "a shape with 2^40 sizes": lambda: model(
-        "c = ConstantOfShape<value = int64[1] {1}>(s) y = Reshape(x, c)", s=np.int64([2**40])
+    "a weight of rank 1,000": (refused("'w' has 1,000 axes"), lambda: declared(*[1] * 1000)),
+    "Reshape": (refused("100,000 axes"), lambda: with_sizes("y = Reshape(x, s)", [1] * 10**5)),
+    "Expand's rank": (refused("1,000 axes"), lambda: with_sizes("y = Expand(x, s)", [1] * 1000)),
+    "Unsqueeze": (refused("100,001 axes"), lambda: with_sizes("y = Unsqueeze(x, s)", range(10**5))),
+    "gathers that add axes": (
+        refused("33 axes"),
+        lambda: repeated("{new} = Gather({t}, i)", 100, i=np.int64([[0]])),
     ),
-    "a weight with no data": lambda: declared(2**20, 2**20),
-    "a sparse weight": lambda: declared(2**16, 2**16, is_sparse=True),
-    "ConstantOfShape": lambda: model(f"{ONES} y = Add(x, c)", s=HUGE),
-    "ConstantOfShape as an output": lambda: model("y = ConstantOfShape(s)", s=HUGE),
-    "ConstantOfShape of 2^120": lambda: model(f"{ONES} y = Add(x, c)", s=np.int64([2**40] * 3)),
-    "ConstantOfShape of 2^62": lambda: model(f"{ONES} y = Add(x, c)", s=np.int64([2**62])),
-    "ConstantOfShape as a weight": lambda: model(
-        f"{ONES} p = MatMul(x, c) y = Mul(p, k)",
-        "float[2, 65536]",
-        s=np.int64([2**16, 2**20]),
-        k=np.float32(2),
+    "a shape of 2^40 sizes": (
+        refused("a list of sizes"),
+        lambda: with_sizes("c = ConstantOfShape<value=int64[1] {1}>(s) y = Reshape(x, c)", [2**40]),
     ),
-    "ConstantOfShape as filters": lambda: model(
-        f"{ONES} y = Conv(x, c)", "float[1, 8192, 3, 3]", s=np.int64([2**24, 8192, 3, 3])
+    "a weight with no data": (("build", "ModelError", "no data"), lambda: declared(*HUGE)),
+    "a sparse weight": (refused("sparse"), lambda: declared(2**16, 2**16, is_sparse=True)),
+    "2^120 elements": (refused("elements"), lambda: with_ones("y = Add(x, c)", [2**40] * 3)),
+    "an axis of 2^62": (
+        ("build", "ShapeError", "an axis cannot have size"),
+        lambda: with_ones("y = Add(x, c)", [2**62]),
     ),
-    "a running sum of ConstantOfShape": lambda: model(
-        f"{ONES} r = CumSum(c, a) y = Add(x, r)", s=HUGE, a=np.int64(0)
+    "ConstantOfShape": (FULL, lambda: with_ones("y = Add(x, c)", HUGE)),
+    "as an output": (FULL, lambda: with_ones("y = Identity(c)", HUGE)),
+    "as a matrix": (
+        FULL,
+        lambda: with_ones("p = MatMul(x, c) y = Mul(p, k)", HUGE, f"float[2, {2**20}]", k=TWO),
     ),
-    "a sum of ConstantOfShape": lambda: model(
-        f"{ONES} r = ReduceSum(c) y = Add(x, r)", s=np.int64([2**15, 2**14])
+    "as filters": (
+        FULL,
+        lambda: with_ones("y = Conv(x, c)", [2**24, 8192, 3, 3], "float[1, 8192, 3, 3]"),
     ),
-    "Expand": lambda: model("e = Expand(w, s) y = Add(x, e)", s=HUGE, w=np.float32([1])),
-    "Range": lambda: model(
-        "r = Range(a, b, c) y = Add(x, r)", a=np.float32(0), b=np.float32(1e12), c=np.float32(1)
+    "its running sum": (FULL, lambda: with_ones("y = CumSum(c, a)", HUGE, a=np.int64(0))),
+    "its sum": (("run", "", str(2**29)), lambda: with_ones("y = ReduceSum(c)", [2**15, 2**14])),
+    "Expand": (FULL, lambda: with_sizes("y = Expand(w, s)", HUGE)),
+    "Tile": (FULL, lambda: with_sizes("t = Concat<axis=0>(w, w) y = Tile(t, s)", HUGE)),
+    "Pad": (FULL, lambda: with_sizes("y = Pad(w, s)", [2**19] * 4)),
+    "Range": (FULL, lambda: model("y = Range(a, b, a)", a=TWO, b=np.float32(1e12))),
+    "constants that double": (
+        FULL,
+        lambda: repeated(
+            "n{t} = Neg({t}) {new} = Concat<axis=0>({t}, n{t})", 38, "t0 = Neg(w)", w=TWO[None]
+        ),
     ),
-    "Tile": lambda: model("t = Tile(w, s) y = Add(x, t)", s=HUGE // 2, w=np.eye(2, dtype="f")),
-    "Pad": lambda: model("p = Pad(w, s) y = Add(x, p)", s=HUGE**2 // 4, w=np.float32([1])),
-    "constants that double": lambda: repeated(
-        "n{t} = Neg({t}) {new} = Concat<axis=0>({t}, n{t})",
-        38,
-        "t0 = Identity(w)",
-        "y = Add(x, {t})",
-        w=np.float32([1]),
+    "a size squared 40 times": (
+        refused("multiplies over"),
+        lambda: on_size("{new} = Mul({t}, {t})", 40),
     ),
-    "a size squared 40 times": lambda: on_size("p{t} = Add({t}, one) {new} = Mul(p{t}, p{t})", 40),
-    "a size divided 1,000 times": lambda: on_size(
-        "p{t} = Mul({t}, two) q{t} = Add(p{t}, one) {new} = Div(q{t}, three)", 1000
+    "a size divided 1,000 times": (
+        refused("nests more than"),
+        lambda: on_size(
+            "p{t} = Mul({t}, two) q{t} = Add(p{t}, one) {new} = Div(q{t}, three)", 1000
+        ),
     ),
 }
 
@@ -137,10 +159,10 @@ MODELS = {
 def outcome(name):
     stage = "build"
     try:
-        engine = fs.build(MODELS[name]())
+        engine = fs.build(MODELS[name][1]())
         stage = "run"
         shape = [n if isinstance(n, int) else 1 for n in engine.inputs[0].shape]
-        return stage, "", str(engine.run([np.zeros(shape, np.float32)])["y"].max())
+        return stage, "", f"{engine.run([np.zeros(shape, np.float32)])['y'].max():.0f}"
     except Exception as error:
         return stage, type(error).__name__, str(error)
 
@@ -151,12 +173,10 @@ def _too_slow(*_):
 
 if __name__ == "__main__":
     fs.build(model("y = Relu(x)")).run([np.zeros(1, np.float32)])
-    with open("/proc/self/statm") as sizes:  # noqa: PTH123
-        cap = int(sizes.read().split()[0]) * resource.getpagesize() + BYTES
+    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     signal.signal(signal.SIGPROF, _too_slow)
     for name in sys.argv[1:] or MODELS:
         signal.setitimer(signal.ITIMER_PROF, SECONDS)
-        result = outcome(name)
-        seconds = SECONDS - signal.setitimer(signal.ITIMER_PROF, 0)[0]
-        print(json.dumps([name, *result, round(seconds, 2)]), flush=True)
+        print(json.dumps([name, *outcome(name)]), flush=True)
+    signal.setitimer(signal.ITIMER_PROF, 0)
