@@ -23,7 +23,7 @@ COUNTERS = 1024
 QUEUE_WORDS = 1 << 15
 MAX_STREAMS = 16
 MOST_GRAPHS = 32  # That a run's state keeps.
-OLDEST_DRIVER = 12080  # CUDA 12.8, the first with every call that is used.
+OLDEST_DRIVER = 13000  # CUDA 13.0, which cuda-bindings needs.
 VECTOR_BYTES = 16
 """Kernels take every tensor's address to be a multiple of this."""
 ALIGNMENT = 256

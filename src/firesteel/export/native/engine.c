@@ -146,8 +146,9 @@ static fs_status take_context(fs_engine *engine, context **taken) {
     size_t words = TABLE_SIZE + 2 * blocks + tensors * (1 + FS_MAX_RANK);
     if (!(run = *taken = calloc(1, sizeof *run + words * sizeof(word)))) return NO_MEMORY();
     word *state = run->state, *table = run->rest;
-    function *const *own = engine->gpu ? program->code->gpu_table : engine->pool->owner->code->table;
-    for (int n = 0; n < TABLE_SIZE; n++) table[n] = (word)(n == TABLE_CALL_HOST ? check_in : own[n]);
+    memcpy(table, engine->gpu ? program->code->gpu_table : engine->pool->owner->code->table,
+           sizeof program->code->table);
+    table[TABLE_CALL_HOST] = (word)check_in;
     state[RUN_TABLE] = (word)table;
     state[RUN_BLOCKS] = (word)(table + TABLE_SIZE);
     state[RUN_TENSORS] = (word)(table + TABLE_SIZE + 2 * blocks);
@@ -244,7 +245,8 @@ static int is_shared(const fs_engine *engine, const fs_tensor *inputs, const fs_
                      int n) {
     int updated = engine->program->updated[n];
     int is_same = updated >= 0 && inputs[updated].data == outputs[n].data;
-    return overlaps(outputs + n, inputs, fs_input_count(engine), is_same ? inputs + updated : NULL) ||
+    const fs_tensor *allowed = is_same ? inputs + updated : NULL;
+    return overlaps(outputs + n, inputs, fs_input_count(engine), allowed) ||
            overlaps(outputs + n, outputs, fs_output_count(engine), outputs + n);
 }
 

@@ -102,10 +102,10 @@ void fs_stream_destroy(fs_stream *stream); /* It waits for the stream's work. */
 /* Queue `fs_run`. The inputs' data, and `outputs` itself, must last until the future is done. */
 fs_status fs_run_async(fs_engine *engine, fs_stream *stream, const fs_tensor *inputs,
                        fs_tensor *outputs, fs_future **future);
-/* Put a run on the caller's `CUstream` or `cudaStream_t`, whose later work then follows it. If every
- * tensor is in a GPU's memory, and the plan never has to wait for the GPU, this does not wait either.
- * The outputs' shapes are set at once. The future has any failure that a kernel finds, and holds the
- * run's working memory until it is waited for. It cannot be cancelled. */
+/* Put a run on the caller's `CUstream` or `cudaStream_t`, whose later work then follows it. If
+ * every tensor is in a GPU's memory, and the plan never has to wait for the GPU, this does not wait
+ * either. The outputs' shapes are set at once. The future has any failure that a kernel finds, and
+ * holds the run's working memory until it is waited for. It cannot be cancelled. */
 fs_status fs_enqueue(fs_engine *engine, void *cuda_stream, const fs_tensor *inputs,
                      fs_tensor *outputs, fs_future **future);
 fs_status fs_future_wait(fs_future *future); /* The run's status, and its message. */

@@ -313,7 +313,8 @@ static fs_status upload_weights(const program *program, weight_set *set) {
 }
 
 static fs_status place_weights(const fs_engine *engine, weight_set *set) {
-    if (!(set->on_gpu = calloc(engine->program->weight_count + 1, sizeof(word)))) return NO_MEMORY();
+    set->on_gpu = calloc(engine->program->weight_count + 1, sizeof(word));
+    if (!set->on_gpu) return NO_MEMORY();
     return IN_CONTEXT(engine, upload_weights(engine->program, set));
 }
 

@@ -115,7 +115,8 @@ static fs_status add_node(worker *own, replay *graph, int n, const variant *form
     (void)own;
     for (int k = 0; k < each->parent_count; k++) after[k] = all[each->parents[k]].node;
     /* A fork or a join crosses streams, so only a link within a chain starts early. */
-    int is_early = form->starts_early && each->parent_count == 1 && all[*each->parents].children == 1;
+    int is_link = each->parent_count == 1 && all[each->parents[0]].children == 1;
+    int is_early = is_link && form->starts_early;
     int count = is_early ? 0 : each->parent_count;
     CALL(cuGraphAddKernelNode_v2(&each->node, graph->graph, count ? after : NULL, count, given));
     if (is_early) CALL(cuGraphAddDependencies_v2(graph->graph, after, &each->node, &early, 1));

@@ -80,7 +80,7 @@ typedef struct {
     const fs_model *recipe;
     const void *const *originals;
     const int *replaced;
-    const int *updated;         /* For each output: the input whose memory it may be given, or -1. */
+    const int *updated;         /* For each output: the input that it may overwrite, or -1. */
     function *const *operators; /* The C bodies of custom operators. */
     const gpu_program *gpu;
 } program;
