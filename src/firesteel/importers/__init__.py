@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -74,9 +75,20 @@ def read(
         "dynamic_shapes": dynamic_shapes,
     }
     given = {name: value for name, value in keywords.items() if value is not None}
+    _check_names(given)
     found = recognize(model)
     importer = _IMPORTERS[found]
     for name, owner in _OWNERS.items():
         if name in given and owner.lower() != importer:
             raise OptionError(f"`{name}` is for {owner} models, but this is {found.value}")
     return import_module(f"{__name__}.{importer}").read(model, **given)
+
+
+def _check_names(given: Mapping[str, Any]) -> None:
+    for keyword in ("shapes", "dtypes", "constants"):
+        if not isinstance(value := given.get(keyword, {}), Mapping):
+            raise OptionError(f"`{keyword}` goes by name, as in {{'x': {reprlib.repr(value)}}}")
+    for keyword in ("inputs", "outputs"):
+        names = given.get(keyword, ())
+        if not isinstance(names, Collection) or not all(isinstance(x, str) for x in names):
+            raise OptionError(f"`{keyword}` is a list of names, not {reprlib.repr(names)}")

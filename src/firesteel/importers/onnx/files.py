@@ -11,8 +11,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from firesteel.errors import FileError, ModelError, OptionError
+from firesteel.importers import external_data
 from firesteel.importers.formats import contents
-from firesteel.importers.onnx import extents
+from firesteel.importers.onnx import extents, spelling
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -35,6 +36,7 @@ def load(model: Model) -> tuple[ir.Model, Path | None]:
     # Protobuf takes an empty file, and one that is cut between two fields, for a valid message.
     if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
         raise ModelError(f"{what} is not a whole ONNX model: it has no outputs or no opset")
+    proto = spelling.in_utf8(proto)
     extents.check_declarations(proto.graph)
     try:
         loaded = ir.serde.deserialize_model(_without_maps(_without_sparse_tensors(proto)))
@@ -146,19 +148,15 @@ def _external(tensor: ir.ExternalTensor, model_path: Path | None) -> np.ndarray:
     what = f"the tensor {tensor.name!r} is stored in {str(tensor.location)!r}"
     if model_path is None:
         raise FileError(f"{what}, which can only be found if the model is read from its path")
-    # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
-    folders = (model_path.parent.resolve(), model_path.resolve().parent)
-    named = Path(os.path.normpath(folders[0] / tensor.location))
-    real = named.resolve()
-    if not named.is_relative_to(folders[0]) or not any(map(real.is_relative_to, folders)):
+    if (real := external_data.find(model_path, tensor.location)) is None:
         raise ModelError(f"{what}, which is outside the model's folder")
-    if real.is_fifo():
-        raise FileError(f"{what}, which is a pipe and not a file")
     shape = ir.Shape(tensor.shape.dims)
     checked = ir.ExternalTensor(
         real, tensor.offset, tensor.length, tensor.dtype, shape=shape, name=tensor.name
     )
     try:
+        if real.is_fifo():
+            raise FileError(f"{what}, which is a pipe and not a file")
         return checked.numpy()
     except OSError as error:
         raise FileError(f"{what}, which cannot be read: {error.strerror}") from None
