@@ -6,14 +6,15 @@ import itertools
 import os
 import threading
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from firesteel import compiler
 from firesteel.calling import GraphOperator
 from firesteel.calling.nests import Structure
-from firesteel.eager import products, tracing
-from firesteel.errors import OptionError
+from firesteel.eager import products, surroundings, tracing
+from firesteel.errors import Error, OptionError
 from firesteel.graph import Network, rewrite
 from firesteel.runtime import Engine, load
 from firesteel.runtime.device import Device
@@ -26,8 +27,12 @@ class _Entry:
     engine: Engine
     results: Structure
     shapes: list[Shape]  # A symbol that occurs twice stands for equal sizes.
+    checks: list[surroundings.Check]
     last_fit: list[tuple[int, ...]]
     last_use: int
+
+    def is_current(self) -> bool:
+        return all([check() for check in self.checks])
 
     def fits(self, shapes: list[tuple[int, ...]]) -> bool:
         if shapes != self.last_fit:
@@ -87,11 +92,14 @@ class Cache:
         if (entry := self._look_up(key, shapes)) is None:
             with self._changing():
                 if (entry := self._look_up(key, shapes)) is None:
-                    traced = tracing.most_general(operator, structure, operands)
+                    checks = surroundings.checks(operator, structure)
+                    traced, engine = _compile(operator, structure, operands, device)
+                    # What the function itself changes, such as a log, is none of its inputs.
+                    checks = [check for check in checks if check()]
                     own = [x.shape for x in traced.graph.inputs]
-                    engine = _compile(traced, device)
-                    entry = _Entry(engine, traced.results, own, shapes, next(self._clock))
-                    self._entries[key] = (*self._entries.get(key, ()), entry)
+                    entry = _Entry(engine, traced.results, own, checks, shapes, next(self._clock))
+                    others = filter(_Entry.is_current, self._entries.get(key, ()))
+                    self._entries[key] = (*others, entry)
                     self.compilations += 1
                     self._trim()
         return entry.engine, entry.results
@@ -102,7 +110,7 @@ class Cache:
         except TypeError as error:
             raise OptionError(f"an argument is neither a tensor nor hashable: {error}") from None
         for entry in entries:
-            if entry.fits(shapes):
+            if entry.fits(shapes) and (not entry.checks or entry.is_current()):
                 entry.last_use = next(self._clock)
                 return entry
         return None
@@ -115,7 +123,23 @@ class Cache:
                 del self._entries[key]
 
 
-def _compile(traced: tracing.Traced, device: Device | None) -> Engine:
+def _compile(
+    operator: GraphOperator[..., Any],
+    structure: Structure,
+    operands: list[Any],
+    device: Device | None,
+) -> tuple[tracing.Traced, Engine]:
+    """Only the build shows whether a user's kernel needs sizes as numbers. Then the first axes,
+    which are what usually varies, are the last to be fixed."""
+    for free_axes in (None, 1):
+        traced = tracing.most_general(operator, structure, operands, free_axes)
+        with suppress(Error), tracing.refusing_comparisons():
+            return traced, _engine(traced, device)
+    traced = tracing.most_general(operator, structure, operands, 0)
+    return traced, _engine(traced, device)
+
+
+def _engine(traced: tracing.Traced, device: Device | None) -> Engine:
     is_cpu = device is None or device.kind == "cpu"
     graph = rewrite(traced.graph, [products.unpacked]) if is_cpu else traced.graph
     network = Network(graph, [f"result {n}" for n in range(len(graph.outputs))])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import sys
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from firesteel import dtypes, symbolic
+from firesteel import symbolic
 from firesteel.calling import GraphOperator, nests
 from firesteel.calling.mistakes import is_users
 from firesteel.calling.nests import Structure
 from firesteel.errors import InputError, OptionError
-from firesteel.graph import Graph, Source, Value, building, constant, layer, prune
+from firesteel.graph import Graph, Source, Value, building, layer, prune
 from firesteel.graph.control import Guard
-from firesteel.ops import from_sizes
+from firesteel.ops import LIBRARY, as_value
 from firesteel.symbolic import Dim, Expr, Symbol
 
 # Later calls may be far larger, so no kernel is tuned to a first call that is smaller than this.
@@ -51,14 +50,8 @@ def trace(
         leaves, results = nests.flatten(result)
         if not leaves:
             raise OptionError(f"{operator.name} must return tensors, not {result!r}")
-        graph.outputs = list(map(_value, leaves))
+        graph.outputs = list(map(as_value, leaves))
     return Traced(prune(graph), results)
-
-
-def _value(result: Any) -> Value:
-    if isinstance(result, Expr):
-        return from_sizes(result, dtypes.INT64)
-    return result if isinstance(result, Value) else constant(np.array(result))
 
 
 def _names(
@@ -74,47 +67,58 @@ def _names(
     return [names[n] for n in range(len(operands))]
 
 
+class _Size(Symbol):
+    """A free size that counts `size in {2, 3}` and `table.get(size)` as comparisons."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        if observe := symbolic.on_comparison.get():
+            observe(self)
+        return object.__hash__(self)
+
+
+def _refuse(size: Expr) -> None:
+    if is_users(sys._getframe(2)):
+        raise TypeError(f"the value of {size} is not known until run time")
+
+
 @contextmanager
-def _refusing_comparisons() -> Iterator[None]:
+def refusing_comparisons() -> Iterator[None]:
     """Make `size == 2` fail in a user's function, as `size < 2` does. It would be false for a free
-    size, and the engine then wrong for a 2. Builds use `==` too much to always pay for this."""
-    thread = threading.get_ident()
-
-    def equal(size: Expr, other: object) -> bool:
-        if size is not other and threading.get_ident() == thread and is_users(sys._getframe(1)):
-            raise TypeError(f"the value of {size} is not known until run time")
-        return True if size is other else NotImplemented
-
-    setattr(Expr, "__eq__", equal)  # noqa: B010 (or type checkers object)
+    size, and the engine then wrong for a 2."""
+    token = symbolic.on_comparison.set(_refuse)
     try:
         yield
     finally:
-        del Expr.__eq__
+        symbolic.on_comparison.reset(token)
 
 
 def most_general(
-    operator: GraphOperator[..., Any], structure: Structure, operands: Sequence[Any]
+    operator: GraphOperator[..., Any],
+    structure: Structure,
+    operands: Sequence[Any],
+    free_axes: int | None,
 ) -> Traced:
-    """A size stays fixed only if the operator says so, needs it as a number, or allows no other.
-
-    One thread at a time may call this."""
+    """Of the first `free_axes` axes of each operand, a size stays fixed only if the operator says
+    so, needs it as a number, or allows no other."""
+    kind = Symbol if LIBRARY.get(operator.name) is operator else _Size
     exact = trace(operator, structure, operands, [x.shape for x in operands])
     sizes: dict[Symbol, int] = {}
     shapes: list[list[Dim]] = []
     for (parameter, name), x in zip(_names(operator, structure, operands), operands, strict=True):
         own = [
-            symbolic.symbol(f"{name}[{axis}]", hint=max(n, _LEAST_HINT))
-            for axis, n in enumerate(x.shape)
+            symbolic.symbol(f"{name}[{axis}]", hint=max(n, _LEAST_HINT), kind=kind)
+            for axis, n in enumerate(x.shape[: 0 if parameter in operator.fixed else free_axes])
         ]
-        shapes.append(list(x.shape if parameter in operator.fixed else own))
-        if parameter not in operator.fixed:
-            sizes.update(zip(own, x.shape, strict=True))
+        shapes.append([*own, *x.shape[len(own) :]])
+        sizes.update(zip(own, x.shape, strict=False))
 
     def attempt(changes: Mapping[Symbol, Dim]) -> Traced | None:
         changed = [[symbolic.substitute(n, changes) for n in shape] for shape in shapes]
         # The exact trace passed, so any failure comes of a size that has to be a number.
         with suppress(Exception):
-            with _refusing_comparisons():
+            with refusing_comparisons():
                 traced = trace(operator, structure, operands, changed)
             return traced if _agrees(traced, exact, sizes) else None
         return None

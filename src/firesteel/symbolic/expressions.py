@@ -10,7 +10,8 @@ import math
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, TypeAlias, TypeVar
@@ -30,6 +31,9 @@ MAX_TERMS = 1 << 14
 _PROOF_DEPTH = 5
 # Shared parts print once per use, so the text of a small expression can be enormous.
 _PRINT_DEPTH = 6
+
+on_comparison: ContextVar[Callable[[Expr], None] | None] = ContextVar("on_comparison", default=None)
+"""Told of each `==` that cannot be proved. Code that means "equal in this run" is misled."""
 
 
 class Expr:
@@ -72,6 +76,13 @@ class Expr:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+    def __eq__(self, other: object) -> bool:
+        if self is not other and (observe := on_comparison.get()):
+            observe(self)
+        return True if self is other else NotImplemented
+
+    __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
         raise TypeError(f"the value of {self} is not known until run time")
@@ -143,9 +154,11 @@ def _intern(key: Any, new: _E) -> _E:
         return _interned.setdefault(key, new)
 
 
-def symbol(name: str, low: int = 0, high: int = MAX_SIZE, hint: int = 64) -> Symbol:
+def symbol(
+    name: str, low: int = 0, high: int = MAX_SIZE, hint: int = 64, kind: type[Symbol] = Symbol
+) -> Symbol:
     """The symbol with this name and these bounds."""
-    return _symbol(Symbol, name, (low, high), min(max(hint, low), high), 0)
+    return _symbol(kind, name, (low, high), min(max(hint, low), high), 0)
 
 
 def index(name: str, extent: Dim) -> Dim:
