@@ -49,9 +49,10 @@ def tune(model: Any, data: Any, *, budget: float, **building: Any) -> Tuning:
         raise OptionError(f"the error budget must be a finite number above 0, not {budget!r}")
     with _study(model, data, **building) as study:
         raised, before, after = tuning.tune(*study, budget)
+    added = tuning.rules(*study[:3], raised)
     given = layer_rules.rules(building.get("layers"))
-    kept = {key: precision for key, precision in given.items() if key not in raised}
-    return Tuning(kept | dict.fromkeys(raised, layer_rules.FP32), raised, before, after)
+    kept = {key: precision for key, precision in given.items() if key not in added}
+    return Tuning(kept | added, raised, before, after)
 
 
 @contextmanager

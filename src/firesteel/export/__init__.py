@@ -52,7 +52,7 @@ def to_c(
     bodies = (engine.operators if isinstance(engine, Engine) else {}) | custom.by_name(operators)
     described = tables.Tables(name, architecture, bodies)
     source = described.source(image)
-    texts = _texts(name, binary, described.libraries)
+    texts = _texts(name, binary, () if shared else described.libraries)
     try:
         for filename in texts:
             _check_replaceable(Path(folder, filename))
@@ -62,8 +62,7 @@ def to_c(
             # Pool workers run the library's code for good, so `dlclose` must not unmap it.
             library = ["-shared", f"-Wl,-soname,{binary},-z,nodelete,-z,defs", "-pthread", "-lm"]
             library += ["-ldl"] * described.has_gpu_code
-            for path in described.libraries:
-                library += [path, "-Xlinker", "-rpath", "-Xlinker", str(Path(path).parent)]
+            library += _linking_with(list(map(Path, described.libraries)))
             linking = library if shared else ["-r", "-nostdlib"]
             _call(work, *command, *_FLAGS, *inputs, *linking, "-o", "result")
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -78,6 +77,18 @@ def to_c(
         with container.replacing(Path(folder, filename)) as file:
             file.write((_first_line(filename) + text).encode())
     return [Path(folder, filename) for filename in (binary, *texts)]
+
+
+def _linking_with(libraries: list[Path]) -> list[str]:
+    """By name, since a path would be recorded, and they could then be nowhere else. Each is sought
+    where it is now, and then beside the export."""
+    folders, flags = dict.fromkeys(path.parent for path in libraries), list[str]()
+    for path in libraries:
+        is_named_alone = sum((folder / path.name).exists() for folder in folders) == 1
+        flags += [f"-L{path.parent}", f"-l:{path.name}"] if is_named_alone else [str(path)]
+    for folder in [*map(str, folders), "$ORIGIN"] if libraries else ():
+        flags += ["-Xlinker", "-rpath", "-Xlinker", folder]
+    return flags
 
 
 def _texts(name: str, binary: str, libraries: Iterable[str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import math
+import operator
 import os
 import stat
 import struct
@@ -20,7 +21,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from firesteel.errors import EngineFileError, FileError, OptionError
+from firesteel.errors import EngineFileError, Error, FileError, OptionError
 from firesteel.format import manifest as manifests
 from firesteel.format import memory, spill
 from firesteel.format.manifest import Manifest
@@ -152,14 +153,18 @@ def _parse(data: np.ndarray, name: str) -> Image:
         )
     try:
         contents: dict[str, Any] = json.loads(data[_HEADER.size : start].tobytes())
-        manifest, table = manifests.from_json(contents["manifest"]), contents["parts"]
-    except (ValueError, TypeError, KeyError) as error:
+        manifest = manifests.from_json(contents["manifest"])
+        table = [(operator.index(size), digest) for size, digest in contents["parts"]]
+        numbers = range(len(table))
+        sections = {key: [numbers[n] for n in x] for key, x in contents["sections"].items()}
+        programs = manifest.programs
+        spare = {sections[f"{x.target}/weights"][n] for x in programs for n in x.spare_weights}
+    except (ValueError, TypeError, LookupError, AttributeError, Error) as error:
         raise damaged(f"its manifest cannot be read ({error!r})") from error
     edges = memory.offsets([size for size, _ in table], start)
     if len(data) != edges[-1]:
         raise damaged(f"it has {len(data)} bytes, and should have {edges[-1]}")
-    parts, sections = [], contents["sections"]
-    spare = {sections[f"{x.target}/weights"][n] for x in manifest.programs for n in x.spare_weights}
+    parts: list[np.ndarray] = []
     for (size, digest), (first, end) in zip(table, itertools.pairwise(edges), strict=True):
         part = data[first : first + size]
         memory.bring_in(part)

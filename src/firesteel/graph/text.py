@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from firesteel.graph.core import Failure, Graph, Node, Value
+from firesteel.printing import printable
 
 _SHOWN_ELEMENTS = 6
 
 
 def text(graph: Graph) -> str:
     """One line for each node: its results, primitive, inputs, attributes and source layer."""
-    return "\n".join(_graph("graph", graph, {}))
+    return "\n".join(map(printable, _graph("graph", graph, {})))
 
 
 def _name(value: Value, names: dict[Value, str]) -> str:

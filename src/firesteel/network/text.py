@@ -11,6 +11,7 @@ import onnx_ir as ir
 from firesteel.errors import Error
 from firesteel.network.model import Model, bodies
 from firesteel.network.recorder import Recorder
+from firesteel.printing import printable
 
 _SHOWN_ELEMENTS = 6
 _LONGEST_ATTRIBUTE = 60
@@ -18,7 +19,7 @@ _LONGEST_ATTRIBUTE = 60
 
 def plain(name: str | None) -> str:
     """Any text on one line, with nothing that a terminal or a parser would act on."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in name or "")
+    return printable(name or "")
 
 
 def type_of(model: Model, value: ir.Value) -> str:

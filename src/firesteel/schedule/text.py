@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from firesteel.printing import printable
 from firesteel.schedule import plan as steps
 from firesteel.schedule.plan import Buffer, Plan, Step
 
@@ -9,7 +10,7 @@ from firesteel.schedule.plan import Buffer, Plan, Step
 def text(plan: Plan) -> str:
     names = {buffer: f"input{n}" for n, buffer in enumerate(plan.inputs)}
     names |= {buffer: f"output{n}" for n, buffer in enumerate(plan.outputs)}
-    return "\n".join(_lines(plan, plan.steps, names))
+    return "\n".join(map(printable, _lines(plan, plan.steps, names)))
 
 
 def _lines(plan: Plan, body: Sequence[Step], names: dict[Buffer, str]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from firesteel.errors import ModelError, UnsupportedError
 from firesteel.graph import Graph, Value, builder, building, prune
+from firesteel.importers import external_data
 from firesteel.importers.onnx import files, schemas
 from firesteel.network import calls, lowering
 from firesteel.network.model import OPSET, Model
@@ -56,6 +57,14 @@ class _Saver:
 
     def array(self, tensor: Any) -> np.ndarray:
         return files.array(tensor, self.model.converter.path)
+
+    def function(self, function: ir.Function) -> onnx.FunctionProto:
+        """With its tensors inside, as their files are not beside the new model."""
+        proto = ir.serde.serialize_function(function)
+        for tensor in external_data.tensors(proto):
+            array = self.array(ir.serde.deserialize_tensor(tensor))
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+        return proto
 
     def main(self) -> onnx.GraphProto:
         model, writer = self.model, self.writer
@@ -223,7 +232,7 @@ def without_weights(
     proto = helper.make_model(
         graph,
         opset_imports=[helper.make_opsetid(*pair) for pair in (opsets | {calls.DOMAIN: 1}).items()],
-        functions=map(ir.serde.serialize_function, source.functions.values()),
+        functions=map(saver.function, source.functions.values()),
         ir_version=max(source.ir_version, _IR_VERSION),
     )
     if saver.upgrades:
