@@ -129,6 +129,8 @@ def to_float(x: Value) -> Value:
 def from_float(x: Value, dtype: DType) -> Value:
     if dtypes.is_integer(dtype):
         low, high = dtypes.extremes(dtype)
+        if dtype.itemsize < 4:  # Vector instructions convert to int32, and narrow that.
+            return ops.cast(ops.cast(ops.rint(ops.clip(x, low, high)), dtypes.INT32), dtype)
         # The largest 64-bit integers are not floats, and would round up out of range.
         x = ops.clip(ops.rint(x), low, high if dtype.itemsize < 8 else math.nextafter(high, 0))
     return ops.cast(x, dtype)
