@@ -84,6 +84,21 @@ def test_memory_that_numpy_can_write(torch):
         check()
 
 
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_memory_that_dlpack_can_write(torch, tmp_path, is_mapped):
+    model = small(torch)
+    if is_mapped:  # To move these would leave the arrays dangling.
+        torch.save({"mean": torch.zeros(8)}, tmp_path / "mean")
+        model[1].running_mean = torch.load(tmp_path / "mean", mmap=True)["mean"]
+    arrays = [np.from_dlpack(model[1].running_mean), np.from_dlpack(model[0].weight.data)]
+    check = checker(torch, model)
+    arrays.append(np.from_dlpack(model[2].bias.detach()))
+    check(is_new=False)
+    for array in arrays * 2:
+        array[1] += 1
+        check()
+
+
 def test_instances_of_one_class_keep_their_own_weights(torch, engines):
     models = [small(torch) for _ in range(5)]
     for model in models:

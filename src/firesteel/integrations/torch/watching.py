@@ -39,16 +39,12 @@ def digests(weights: Sequence[Any]) -> list[Digest]:
     """What each tensor holds now. Those that can be are marked."""
     global markings
     storages = [weight.untyped_storage() for weight in weights]
-    own = {x for weight in weights for x in (weight, weight._base) if x is not None}
-    holders = Counter(x.untyped_storage() for x in own)
-    file_mappings = cache(_FileMappings)
+    aliased, file_mappings = _aliased(weights), cache(_FileMappings)
     with _lock:
         for storage, weight in dict(zip(storages, weights, strict=True)).items():
             if is_marked(weight) and storage in _checksums:
                 continue
-            # An alias in NumPy holds it and leaves it not resizable. `storage` holds it too.
-            is_held = torch._C._storage_Use_Count(storage._cdata) > holders[storage] + 1
-            if storage not in _foreign and (storage.resizable() or not is_held):
+            if storage not in _foreign and storage not in aliased:
                 markings += 1  # Before the mark, which another thread may see at once.
                 if not _mark(weight) and _address(weight) in file_mappings():
                     storage._swap_data_ptr_(storage.clone())
@@ -57,6 +53,17 @@ def digests(weights: Sequence[Any]) -> list[Digest]:
             contents = native.array_at(_address(weight), np.dtype("uint8"), [storage.nbytes()])
             _checksums[storage] = xxhash.xxh3_128_intdigest(contents.data)
         return [(_checksums[x], w.storage_offset()) for x, w in zip(storages, weights, strict=True)]
+
+
+def _aliased(weights: Sequence[Any]) -> set[Any]:
+    """The storages that something besides these tensors holds. It may be a NumPy or DLPack array,
+    which writes unseen. One that is taken later clears the mark, and so is found then."""
+    own = {x for weight in weights for x in (weight, weight._base) if x is not None}
+    views, tensors = Counter(x._base for x in own), Counter(x.untyped_storage() for x in own)
+    # The Python object of a tensor, or of a storage, is one more holder.
+    return {x.untyped_storage() for x in own if x._use_count() > views[x] + 1} | {
+        x for x, count in tensors.items() if torch._C._storage_Use_Count(x._cdata) > count + 1
+    }
 
 
 def _address(weight: Any) -> int:
