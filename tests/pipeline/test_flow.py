@@ -1,8 +1,10 @@
+import functools
 import gc
 import itertools
 import json
 import threading
 import time
+from random import Random
 
 import numpy as np
 import pytest
@@ -278,3 +280,45 @@ def test_linked_folders_are_listed_once(tmp_path):
 def test_mistakes(mistake, message):
     with pytest.raises(fs.Error, match=message):
         mistake(pipeline.items([1, 2]))
+
+
+def random_stages(random, flow, depth):
+    """A longer flow of numbers, and what it makes of one: None if it drops it."""
+    meaning = [lambda n: n]
+    for _ in range(random.randint(1, 3)):
+        kinds = ["map", "filter", "fail", "batch", *(["split", "join"] if depth else [])]
+        kind, k = random.choice(kinds), random.randint(1, 5)
+        if kind == "map":
+            flow = flow.map(step := lambda n, k=k: 3 * n + k, workers=k)
+        elif kind == "filter":
+            flow = flow.filter(lambda n, k=k: n % (k + 1))
+            step = lambda n, k=k: n if n % (k + 1) else None  # noqa: E731
+        elif kind == "fail":
+            flow = flow.map(lambda n: n + 0 // (n % 7), workers=k, errors="skip")
+            step = lambda n: n if n % 7 else None  # noqa: E731
+        elif kind == "batch":
+            flow, step = flow.batch(3 * k, random.choice([None, 0])).unbatch(), abs
+        elif kind == "split":
+            parts, inner = random_stages(random, flow.split(lambda n: range(n % 4)), depth - 1)
+            flow = parts.gather().map(sum)
+            step = lambda n, inner=inner: sum(inner(x) or 0 for x in range(n % 4))  # noqa: E731
+        else:
+            flows, sides = zip(*(random_stages(random, flow, depth - 1) for _ in "ab"), strict=True)
+            flow = pipeline.join(flow, *flows).map(sum)
+
+            def step(n, sides=sides):
+                found = [n, *(side(n) for side in sides)]
+                return None if None in found else sum(found)
+
+        meaning.append(step)
+    return flow, lambda n: functools.reduce(lambda x, f: None if x is None else f(x), meaning, n)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_pipelines_agree_with_a_plain_loop(seed):
+    random = Random(seed)
+    flow, meaning = random_stages(random, pipeline.items(range(40)), 3)
+    expected = [n for n in map(meaning, range(40)) if n is not None]
+    assert values(flow.start(queue=1)) == expected
+    with flow.start(queue=2) as run:
+        assert values(itertools.islice(run, 3)) == expected[:3]

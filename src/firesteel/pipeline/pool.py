@@ -12,7 +12,7 @@ from firesteel.runtime import native
 from firesteel.runtime.buffer import Buffer
 
 _SMALLEST = 1 << 12
-_IDLE_BYTES = 1 << 27
+_IDLE_BYTES = 1 << 28
 _IDLE_BLOCKS = 256
 
 
@@ -21,7 +21,8 @@ class _Lease:
         self.idle, self.block = idle, block
 
     def __del__(self) -> None:
-        self.idle.append(self.block)
+        if len(self.idle) * self.block.nbytes <= _IDLE_BYTES:
+            self.idle.append(self.block)
 
 
 class Pool:
