@@ -5,6 +5,7 @@ import pytest
 
 import firesteel as fs
 from firesteel.format.pictures import Column
+from firesteel.passes import images
 from firesteel.runtime.picture_inputs import native_inputs
 from firesteel.runtime.placement import Placement
 from tests import onnx_models, pictures
@@ -27,6 +28,13 @@ def test_mean_scale_order_and_layout():
     mean, std, x = (0.4, 0.5, 0.6), (0.2, 0.3, 0.25), noise(2, *SIZE, 3)
     engine = pictures.engine(("n", *SIZE, 3), scale=None, mean=mean, std=std, channels="bgr")
     np.testing.assert_allclose(engine.run(x)["y"], (x[..., ::-1] / 255 - mean) / std, atol=1e-5)
+
+
+def test_an_input_may_be_named_as_in_tensorflow():
+    network = pictures.identity()
+    name = network.graph.inputs[0].name
+    (spec,) = images.attach(network, {f"{name}:0": fs.ImageInput()}).pictures
+    assert spec.name == name
 
 
 def test_a_model_of_bytes_with_free_sides_gets_each_picture_as_it_is():

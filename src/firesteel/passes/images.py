@@ -98,9 +98,12 @@ def _settled(network: Network, images: Any) -> dict[Value, ImageInput]:
     is_mapping = isinstance(images, Mapping)
     if not (is_mapping and all(isinstance(image, ImageInput) for image in images.values())):
         raise OptionError(f"`images` maps names of inputs to an ImageInput each, unlike {images!r}")
-    if unknown := [name for name in images if name not in inputs]:
+    # In TensorFlow, `x` and `x:0` are one tensor.
+    named = {f"{name}:0": x for name, x in inputs.items()}
+    named |= {name.removesuffix(":0"): x for name, x in inputs.items()} | inputs
+    if unknown := [name for name in images if name not in named]:
         raise InputError(f"`images` names {unknown[0]!r}, but the inputs are {list(inputs)}")
-    return {inputs[name]: _completed(inputs[name], image) for name, image in images.items()}
+    return {named[name]: _completed(named[name], image) for name, image in images.items()}
 
 
 def _completed(x: Value, image: ImageInput) -> ImageInput:
