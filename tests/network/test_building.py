@@ -1,3 +1,4 @@
+import copy
 import inspect
 import re
 
@@ -194,3 +195,28 @@ def test_bad_declarations(mistake, words):
     network.input("x", "float32", (2,))
     with pytest.raises(fs.Error, match=words):
         mistake(network)
+
+
+def test_equality_of_two_tensors_is_no_operand():
+    network = fs.Network()
+    x, y = (network.input(name, "float32", (3,)) for name in "xy")
+    assert x != y and [x, y].index(y) == 1
+    with pytest.raises(fs.OptionError, match=r"test_building.py:.*ops.equal"):
+        ops.where(x == y, x, y)
+
+
+def test_a_network_refuses_to_be_copied():
+    network = fs.Network()
+    network.output("y", -network.input("x", "float32", (3,)))
+    with pytest.raises(fs.UnsupportedError, match="to_onnx"):
+        copy.deepcopy(network)
+
+
+def test_two_operators_of_one_name_are_not_saved():
+    network = fs.Network()
+    x = network.input("x", "float32", (3,))
+    for body in np.sin, np.cos:
+        x = fs.Operator("Wave", domain="test", rule=lambda x: x, numpy=body)(x)
+    network.output("y", x)
+    with pytest.raises(fs.OptionError, match="both named"):
+        network.to_onnx()

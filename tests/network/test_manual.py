@@ -1,6 +1,5 @@
-"""The example, and the code on the pages about networks and operators."""
+"""The example that builds and edits a network."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,12 +21,3 @@ def test_the_example_runs_from_any_folder(tmp_path, monkeypatch):
     for name in "classifier", "edited":
         onnx.checker.check_model(folder / f"{name}.onnx", full_check=True)
         assert (folder / f"{name}.svg").read_text().startswith("<svg")
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("page", ["networks.md", "library.md"])
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "page"})

@@ -11,8 +11,8 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from importlib import import_module
+from functools import cache, cached_property, partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 # Annotations of parameters that take an array as it is: as a list of sizes, or as a number.
-_NOT_TENSORS = r"(typing\.)?Any|.*\b(int|Dim|Axes)\b.*"
+_SIZES = r".*\b(int|Dim|Axes)\b.*"
+_NOT_TENSORS = rf"(typing\.)?Any|{_SIZES}"
 _TENSORS = r"(<class ')?([\w.]+\.)?Value('>| \| None)?"
 _LITERALS = (list, int, float, np.generic)
 
@@ -51,13 +52,23 @@ class Spec:
 
 
 @cache
-def _module(name: str) -> Any:
-    return import_module(f"firesteel.{name}")
+def _builder() -> ModuleType:
+    from firesteel.graph import builder
+
+    return builder
+
+
+@cache
+def _eager() -> ModuleType:
+    """The one import that looks up: a call on arrays needs the whole compiler."""
+    from firesteel import eager
+
+    return eager
 
 
 def is_building() -> bool:
     """Whether operators add primitives to a graph, as they do while the compiler traces them."""
-    return _module("graph.builder").is_building()
+    return _builder().is_building()
 
 
 class GraphOperator(Generic[P, R]):
@@ -92,15 +103,30 @@ class GraphOperator(Generic[P, R]):
         bare = [p.replace(annotation=p.empty) for p in self.signature.parameters.values()]
         return f"<operator {self.name}{inspect.Signature(bare)}>"
 
+    def __get__(self, instance: Any, _: type | None = None) -> Any:
+        """A graph operator may be a method."""
+        return _Method(self, instance) if self.inline and instance is not None else self
+
+    @property
+    def traced(self) -> tuple[Any, ...]:
+        """All that compiling it calls or reads."""
+        return (self.function,)
+
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
     @cached_property
-    def _tensor_parameters(self) -> list[tuple[int, str]]:
-        """Those for which a number or a list can only mean a tensor."""
-        parameters = enumerate(self.signature.parameters.values())
-        return [(n, p.name) for n, p in parameters if re.fullmatch(_TENSORS, str(p.annotation))]
+    def _conversions(self) -> list[tuple[int, str, Any, Callable[[Any], Any]]]:
+        """The parameters for which a list can only mean a tensor, or an array only sizes."""
+        found: list[tuple[int, str, Any, Callable[[Any], Any]]] = []
+        for n, parameter in enumerate(self.signature.parameters.values()):
+            annotation = str(parameter.annotation)
+            if re.fullmatch(_TENSORS, annotation):
+                found.append((n, parameter.name, _LITERALS, array_of))
+            elif re.fullmatch(_SIZES, annotation) and not (self.inline or "Value" in annotation):
+                found.append((n, parameter.name, np.ndarray, np.ndarray.tolist))
+        return found
 
     @overload
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R: ...
@@ -114,18 +140,18 @@ class GraphOperator(Generic[P, R]):
             leaves, structure = nests.flatten_call(args, keywords)
             if (recorder := recording.recorder_of(leaves)) is not None:
                 return recorder.call(self, args, keywords)
-            return _module("eager").call(self, leaves, structure)
+            return _eager().call(self, leaves, structure)
         except Exception as error:
             if (found := mistakes.locate(error, self.name)) is error:
                 raise
             raise found from error
 
     def _with_arrays(self, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        for position, name in self._tensor_parameters:
-            if position < len(args) and isinstance(args[position], _LITERALS):
-                args = (*args[:position], array_of(args[position]), *args[position + 1 :])
-            elif keywords and isinstance(keywords.get(name), _LITERALS):
-                keywords[name] = array_of(keywords[name])
+        for position, name, kinds, convert in self._conversions:
+            if position < len(args) and isinstance(args[position], kinds):
+                args = (*args[:position], convert(args[position]), *args[position + 1 :])
+            elif keywords and isinstance(keywords.get(name), kinds):
+                keywords[name] = convert(keywords[name])
         return args, keywords
 
     def _on_values(self, args: Any, keywords: dict[str, Any]) -> Any:
@@ -133,7 +159,7 @@ class GraphOperator(Generic[P, R]):
         leaves, _ = nests.flatten((args, keywords))
         if not any(isinstance(leaf, np.ndarray) for leaf in leaves):
             return self.function(*args, **keywords)
-        constant, bound = _module("graph.builder").constant, self.signature.bind(*args, **keywords)
+        constant, bound = _builder().constant, self.signature.bind(*args, **keywords)
         like = float_among(x for x in leaves if not isinstance(x, np.ndarray))
         for name, argument in bound.arguments.items():
             if not re.fullmatch(_NOT_TENSORS, str(self.signature.parameters[name].annotation)):
@@ -145,14 +171,12 @@ class GraphOperator(Generic[P, R]):
     def infer_shapes(self, /, *args: Any, **keywords: Any) -> Any:
         """A `Spec` for each result, with no compiling. Tensors may be given as `Spec`s."""
         with mistakes.Located(self.name):
-            return _module("eager").infer_shapes(
-                self, *nests.flatten(self._with_arrays(args, keywords))
-            )
+            return _eager().infer_shapes(self, *nests.flatten(self._with_arrays(args, keywords)))
 
     def workspace_size(self, /, *args: Any, device: Any = None, **keywords: Any) -> int:
         """The bytes of working memory for this call. Tensors may be given as `Spec`s."""
         with mistakes.Located(self.name):
-            return _module("eager").workspace_size(
+            return _eager().workspace_size(
                 self, *nests.flatten(self._with_arrays(args, keywords)), device
             )
 
@@ -165,7 +189,20 @@ class GraphOperator(Generic[P, R]):
         """
         with mistakes.Located(self.name):
             leaves, structure = nests.flatten(self._with_arrays(args, keywords))
-            return _module("eager").execute(self, leaves, structure, out, workspace, stream)
+            return _eager().execute(self, leaves, structure, out, workspace, stream)
+
+
+class _Method:
+    """A graph operator, with an object for its first argument."""
+
+    def __init__(self, operator: GraphOperator[..., Any], instance: Any) -> None:
+        self.__wrapped__ = partial(operator, instance)
+        self.infer_shapes = partial(operator.infer_shapes, instance)
+        self.workspace_size = partial(operator.workspace_size, instance)
+        self.execute = partial(operator.execute, instance)
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*args, **keywords)
 
 
 def array_of(literal: Any) -> np.ndarray:
@@ -205,4 +242,4 @@ def graph(function: Any = None, /, *, fixed: Collection[str] = ()) -> Any:
 
 def engine_cache() -> Any:
     """The engines that calls on arrays and buffers have compiled."""
-    return _module("eager.cache").CACHE
+    return _eager().CACHE

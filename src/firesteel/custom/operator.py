@@ -101,6 +101,10 @@ class Operator(GraphOperator[..., Any]):
     def __repr__(self) -> str:
         return f"<Operator {self.title}>"
 
+    @property
+    def traced(self) -> tuple[Any, ...]:
+        return self.rule, self.workspace, self.launch, self.ops, self.kernel, self.attributes
+
     def call_body(self, function: Any, tensors: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         return function(*tensors, **custom.accepted(function, keywords))
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from firesteel import ops, symbolic
@@ -108,14 +107,7 @@ class Call:
         leaves, structure = nests.flatten(result)
         if not leaves:
             raise OptionError(f"{self.operator.name} must return tensors, not {result!r}")
-        return [
-            ops.constant(x)
-            if isinstance(x, np.ndarray)
-            else ops.from_sizes(x)
-            if isinstance(x, Expr)
-            else x
-            for x in leaves
-        ], structure
+        return list(map(ops.as_value, leaves)), structure
 
 
 def call_of(node: ir.Node) -> Call | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from firesteel import dtypes, ops, symbolic
 from firesteel.calling import GraphOperator, nests, recording
 from firesteel.calling.mistakes import user_line
 from firesteel.calling.operator import adapted, array_of, float_among
-from firesteel.errors import ModelError, OptionError, ShapeError
+from firesteel.errors import ModelError, OptionError, ShapeError, UnsupportedError
 from firesteel.graph import Source, Value, builder, layer
 from firesteel.importers.onnx.registry import supported
 from firesteel.network import calls
@@ -33,6 +33,9 @@ class Recorder:
         self._graph, self._prefix = model.main, ""
         self._tensors: dict[ir.Value, Tensor] = {}
         self._layers: dict[ir.Node, Layer] = {}
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a network cannot be copied or pickled. Use `fs.read(it.to_onnx())`")
 
     def tensor(self, value: ir.Value) -> Tensor:
         return self._tensors.setdefault(value, Tensor(self, value))

@@ -85,16 +85,6 @@ class Tensor(recording.Handle):
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r}: {self.recorder.model.item(self.value)}>"
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | np.ndarray | np.generic):
-            self._refuse(
-                "`==` and `!=` do not compare elements. Use `ops.equal` or `ops.not_equal`"
-            )
-        return self is other
-
-    def __hash__(self) -> int:
-        return id(self)
-
     def __bool__(self) -> NoReturn:
         self._refuse(f"the value of {self.name!r} is known only in a run. Use `ops.if_else`")
 

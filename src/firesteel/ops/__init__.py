@@ -32,7 +32,7 @@ from firesteel.ops.block_weights import QuantizedWeights, quantize_weights
 from firesteel.ops.control import branch, branch_between, loop, resuming
 from firesteel.ops.einsum import einsum as _einsum
 from firesteel.ops.elementwise import apply, check, widen
-from firesteel.ops.flow import for_loop, if_else, while_loop
+from firesteel.ops.flow import as_value, for_loop, if_else, while_loop
 from firesteel.ops.indexing import (
     along_axis,
     checked_index,
@@ -64,7 +64,6 @@ from firesteel.ops.views import (
     narrow,
     normalize_axes,
     normalize_axis,
-    select_index,
     slice_axis,
     view,
     windows,

@@ -72,7 +72,7 @@ def _countable(x: Value) -> Value:
 
 
 def reduce_sum(x: Value, axes: reductions.Axes = None, keepdims: bool = False) -> Value:
-    """The sum, by default along all axes. Bools are counted in int64."""
+    """The sum, by default along all axes. Bools are counted in int64, and integers wrap."""
     return reductions.reduce_sum(_countable(x), axes, keepdims)
 
 

@@ -32,6 +32,11 @@ def _tensor(x: Any, dtype: np.dtype) -> Value:
     if isinstance(x, float) and dtypes.is_integer(dtype) and not x.is_integer():
         message = f"{x} is not an integer, but the other operand is {dtype.name}. Cast it first"
         raise builder.failure(ModelError, message).exception()
+    if isinstance(x, np.ndarray | np.generic) and dtype.kind in "biu" and x.dtype != dtype:
+        with np.errstate(invalid="ignore"):
+            if not np.array_equal(x.astype(dtype), x):
+                message = f"{dtype.name} cannot hold this {x.dtype.name} operand. Cast one of them"
+                raise builder.failure(ModelError, message).exception()
     return from_sizes(x, dtype) if isinstance(x, Expr) else constant(x, dtype)
 
 

@@ -20,25 +20,26 @@ class _Primitives:
     """What a network's recorder does, for a graph that is being traced."""
 
     def branch(self, condition: Any, then: Any, otherwise: Any) -> list[Any]:
-        holds = to_size(_value(condition))
+        holds = to_size(as_value(condition))
         return control.branch(
-            holds, lambda: list(map(_value, then())), lambda: list(map(_value, otherwise()))
+            holds, lambda: list(map(as_value, then())), lambda: list(map(as_value, otherwise()))
         )
 
     def loop(self, count: Any, holds: Any, initial: Sequence[Any], step: Step) -> list[Any]:
         def traced(trip: Dim, carried: list[Value]) -> tuple[Dim, list[Value], list[Value]]:
             again, results = step(from_sizes(trip), carried)
-            values = list(map(_value, results))
-            proceed = 1 if again is None else to_size(_value(again))
+            values = list(map(as_value, results))
+            proceed = 1 if again is None else to_size(as_value(again))
             return proceed, values[: len(carried)], values[len(carried) :]
 
-        limit = MAX_SIZE if count is None else to_size(_value(count), -MAX_SIZE)
-        limit *= 1 if holds is None else to_size(_value(holds))
-        last, stacked = control.loop(limit, list(map(_value, initial)), traced)
+        limit = MAX_SIZE if count is None else to_size(as_value(count), -MAX_SIZE)
+        limit *= 1 if holds is None else to_size(as_value(holds))
+        last, stacked = control.loop(limit, list(map(as_value, initial)), traced)
         return [*last, *stacked]
 
 
-def _value(x: Any) -> Value:
+def as_value(x: Any) -> Value:
+    """What a user's function returned, which may also be an array or a free size."""
     return x if isinstance(x, Value) else from_sizes(x) if isinstance(x, Expr) else constant(x)
 
 
@@ -110,7 +111,7 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], *carried
     with Located("while_loop"):
         initial = _several(carried)
         return _loop(
-            None, test(list(map(_value, initial)) if is_building() else initial), initial, step
+            None, test(list(map(as_value, initial)) if is_building() else initial), initial, step
         )
 
 

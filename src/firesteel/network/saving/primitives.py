@@ -10,6 +10,7 @@ from onnx import helper
 
 from firesteel import dtypes, symbolic
 from firesteel.errors import UnsupportedError
+from firesteel.format.operators import listed
 from firesteel.graph import Graph, Node, Value, builder, building
 from firesteel.graph.control import Bind, Guard, If, Loop
 from firesteel.graph.custom import Custom
@@ -170,7 +171,7 @@ def _results(writer: Writer, node: Node) -> Sequence[str]:
             body = _body(writer, primitive.body, primitive)
             return writer.add_all("Loop", len(node.outputs), *starts, body=body)
         case Custom(operator) if operator.ops is None:
-            writer.domains.add(operator.domain)
+            writer.operators = listed([*writer.operators, operator])
             count, given = (
                 len(node.outputs) - primitive.has_workspace,
                 map(whole, range(len(inputs))),

@@ -29,12 +29,16 @@ class Writer:
     def __init__(self, taken: set[str | None]) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, np.ndarray] = {}
-        self.domains: set[str] = set()
+        self.operators: list[Any] = []  # The custom ones that became nodes.
         self.layer = ""  # The stem of new names.
         self.known: ChainMap[Any, str] = ChainMap()  # The tensor for a `Value` or a size.
         self._owners: ChainMap[Dim, tuple[str, int]] = ChainMap()
         self._small: dict[Any, str] = {}
         self._taken, self._count = set(taken), 0
+
+    @property
+    def domains(self) -> list[str]:
+        return [operator.domain for operator in self.operators]
 
     def new_name(self, kind: str) -> str:
         while (name := f"{self.layer}/{kind}_{self._count}") in self._taken:
