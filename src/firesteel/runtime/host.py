@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from firesteel.format import abi
 from firesteel.format.abi import Run
 from firesteel.format.manifest import HostCall, Program
 from firesteel.format.operators import PREFIX, Call
-from firesteel.runtime import custom, native
+from firesteel.runtime import custom
 from firesteel.runtime.buffer import Buffer
 from firesteel.runtime.device import Device
 
@@ -32,6 +33,7 @@ class Host:
         self.objects: list[Any] = []
         self._rooms: dict[int, np.ndarray] = {}
         self._unshared = 0
+        self._buffers: dict[tuple[int, int], tuple[bytes, Buffer]] = {}
         self.on_check_in: Callable[[], None] | None = None
         known = _with_own(calls, operators)
         self.operators = [(known[call.name], _attributes(call)) for call in calls]
@@ -72,13 +74,21 @@ class Host:
         copy[...] = source
         return copy
 
-    def _call(self, number: int, descriptors: int) -> None:
+    def _places(self, number: int, descriptors: int) -> list[tuple[Buffer, bool]]:
+        """A call's tensors, and whether each holds handles. Most runs find them where they were."""
         call, places = self.calls[number], []
-        for name, rank in call.inputs + call.outputs:
-            address, *shape = native.array_at(descriptors, dtypes.INT64, [1 + rank]).tolist()
-            buffer = Buffer.at(address, shape, stored(dtypes.of(name)), self.device)
-            places.append((buffer, name == "object"))
-            descriptors += 8 * (1 + rank)
+        for n, (name, rank) in enumerate(call.inputs + call.outputs):
+            words = ctypes.string_at(descriptors, 8 * (1 + rank))
+            if (known := self._buffers.get((number, n))) is None or known[0] != words:
+                address, *shape = memoryview(words).cast("q")
+                buffer = Buffer.at(address, shape, stored(dtypes.of(name)), self.device)
+                known = self._buffers[number, n] = words, buffer
+            places.append((known[1], name == "object"))
+            descriptors += len(words)
+        return places
+
+    def _call(self, number: int, descriptors: int) -> None:
+        call, places = self.calls[number], self._places(number, descriptors)
         inputs = [
             self.from_handles(x.numpy()) if is_boxed else self._copy(n, x.numpy())
             for n, (x, is_boxed) in enumerate(places[: len(call.inputs)])
