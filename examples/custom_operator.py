@@ -1,8 +1,8 @@
 """Custom operators: PowerDifference, a style-transfer network that uses it, and a fused lookup.
 
-It needs a C++ compiler, Pillow, and for its default photo scikit-image. No package or model hub
-carries a trained style network, so by default it makes one of that architecture with random
-weights. For a real style, give --model, such as candy.onnx of microsoft/Windows-Machine-Learning.
+It needs a C++ compiler, Pillow, and for its default photo scikit-image. By default the style
+network is an untrained one, which only tints and softens the photo. For a real style, give --model,
+such as candy.onnx of microsoft/Windows-Machine-Learning.
 """
 
 import argparse
@@ -94,12 +94,14 @@ def untrained_style_network(path: Path) -> Path:
 
     def convolve(x, filters, size, stride=1):
         shape = (filters, x.shape[1], size, size)
-        weights = random.standard_normal(shape, np.float32) / np.float32(np.prod(shape[1:]) ** 0.5)
+        weights = random.normal(0, 0.2 / np.prod(shape[1:]) ** 0.5, shape).astype(np.float32)
+        # Near the identity, or the picture would be noise: each filter keeps one colour.
+        weights[range(filters), np.arange(filters) % 3, size // 2, size // 2] += 1
         window = {"pads": [size // 2] * 4, "strides": [stride] * 2}
         return network.node("Conv", x, network.constant(weights), **window)
 
     def layer(x, filters, size, stride=1):
-        scale, bias = (network.constant(np.full(filters, n, np.float32)) for n in (1, 0))
+        scale, bias = (network.constant(np.full(filters, n, np.float32)) for n in (1, 2))
         convolved = convolve(x, filters, size, stride)
         return network.node("InstanceNormalization", convolved, scale, bias)
 
@@ -110,8 +112,8 @@ def untrained_style_network(path: Path) -> Path:
         x = x + layer(ops.relu(layer(x, 64, 3)), 64, 3)
     for filters in (32, 16):
         twice = network.constant(np.array([1, 1, 2, 2], np.float32))
-        x = ops.relu(layer(network.node("Resize", x, None, twice), filters, 3))
-    network.output("styled", ops.tanh(convolve(x, 3, 9)) * 127.5 + 127.5)
+        x = ops.relu(layer(network.node("Resize", x, None, twice, mode="linear"), filters, 3))
+    network.output("styled", ops.tanh(convolve(x - 2, 3, 9) * 0.7) * 127.5 + 127.5)
     network.save(path)
     return path
 
