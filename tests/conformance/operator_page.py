@@ -19,6 +19,7 @@ Firesteel reads the standard domain from opset 7 to {newest} (onnx {version}), a
 older opsets too. Each has the meaning of the model's own opset. Sizes may be free or zero, and
 operands such as shapes, pads and axes may come from data. A model with unsupported operators is
 refused with one `UnsupportedError` that lists them all, and so is an unknown attribute.
+A [custom operator](custom-operators.md#binding-to-a-model) can take their place.
 
 Everything compiles to native code, except for strings, and for sequences and optionals that the
 build cannot resolve. Those run as host operators in Python.
