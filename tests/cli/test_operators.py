@@ -1,3 +1,5 @@
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
@@ -33,6 +35,21 @@ def test_each_command_takes_operators(kind, firesteel, folder):
     assert listed == ["node 'power' (PowerDifference)"] * (kind == "numpy")
     for command in ("bench", "profile"):
         firesteel(command, "e", "-i", "in.npz", "--duration", "0.01", *mine)
+
+
+@pytest.mark.heavy
+def test_an_export_finds_a_c_body_that_has_moved_beside_it(firesteel, folder):
+    (folder / "my ops").mkdir()
+    library = bodies.compile_library(folder / "my ops")
+    body = f"library={str(library)!r}, symbol='power_difference'"
+    (folder / "ops.py").write_text(DEFINITION.format(body), "utf-8")
+    firesteel("build", "model.onnx", "-o", "e", "--operators", "ops.py")
+    assert "--operators FILE" in firesteel.error("export", "e", "-o", "out")
+    firesteel("export", "e", "-o", "out", "--operators", "ops.py")
+    library.rename(folder / "out" / library.name)
+    build = ["c++", "-std=c++17", "out/example.cpp", "out/libmodel.so", "-Wl,-rpath,out"]
+    subprocess.run([*build, "-pthread"], check=True)
+    assert b"output total" in subprocess.run(["./a.out"], capture_output=True, check=True).stdout
 
 
 def test_a_kernel_needs_its_file_only_to_build(firesteel, folder):

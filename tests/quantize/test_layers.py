@@ -53,9 +53,11 @@ def test_reports_find_the_layer_at_fault():
 @pytest.mark.heavy
 def test_reports_count_an_overflow():
     samples = [{"x": 200 * sample["x"]} for sample in rows(1)]
-    first, *_ = fs.compare_layers(chain(), samples, precision="fp16")
-    assert first.infinities > 0 == first.nans and first.own_error == float("inf")
-    assert first.high <= 65504 and first.clipped is None
+    first, second, third = fs.compare_layers(chain(), samples, precision="all-fp16")
+    # A sum is float32, and overflows where the next product reads it.
+    assert first.high > 65504 and first.infinities == first.nans == 0 and first.clipped is None
+    assert second.infinities > 0 and second.own_error == float("inf")
+    assert third.nans > 0 and third.own_error < 1e-3 and third.total_error == float("inf")
 
 
 @pytest.mark.heavy
@@ -75,3 +77,13 @@ def test_tuning_at_its_extremes(budget, raised):
     assert (
         fs.tune(chain(), data, budget=budget, precision="int8", calibration=data).raised == raised
     )
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["MatMul", "*"])
+def test_tuning_raises_no_layer_that_a_name_happens_to_match(name):
+    model, building = chain(), {"calibration": fs.Calibrator(rows(), smoothing=0)}
+    model.graph.node[1].name = name
+    found = fs.tune(model, rows(), budget=0.05, precision="int8", **building)
+    graph = networks.quantized(model, "int8", layers=found.layers, **building)
+    assert networks.operands(graph) == {"first": "uint8", name: "float32", "third": "uint8"}
