@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import av
@@ -118,7 +119,7 @@ def av_frames(path: Path) -> Iterator[av.VideoFrame]:
 
 
 def peers(model: Path) -> tuple[dict[str, Contender], dict[str, Contender]]:
-    """A thread for each core, each with a run of its own, is the fastest way to use the session."""
+    """A thread for each core, each with a batch of its own, is the fastest use of the session."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -128,16 +129,17 @@ def peers(model: Path) -> tuple[dict[str, Contender], dict[str, Contender]]:
     cv2.setNumThreads(1)
 
     def loop(preprocess: Callable[..., np.ndarray], sources: Iterable[object]) -> list[int]:
-        def label(source: object) -> int:
-            return int(session.run(None, {"pixel_values": preprocess(source)})[0].argmax())
+        def label(batch: list[object]) -> list[int]:
+            pixels = np.concatenate(list(map(preprocess, batch)))
+            return session.run(None, {"pixel_values": pixels})[0].argmax(1).tolist()
 
-        labels, pending = [], deque()
+        labels, pending, remaining = [], deque(), iter(sources)
         with ThreadPoolExecutor(THREADS) as pool:
-            for source in sources:
-                pending.append(pool.submit(label, source))
-                if len(pending) > 4 * THREADS:
-                    labels.append(pending.popleft().result())
-        return labels + [future.result() for future in pending]
+            while batch := list(islice(remaining, BATCH)):
+                pending.append(pool.submit(label, batch))
+                if len(pending) > THREADS:
+                    labels += pending.popleft().result()
+        return labels + [x for future in pending for x in future.result()]
 
     reduced = cv2.IMREAD_REDUCED_COLOR_4
     files = {
@@ -190,12 +192,17 @@ def preprocessing(path: Path) -> None:
         fs.load(fs.build(network, images=replace(IMAGE, like=like)), threads=1).run
         for like in ("pillow", "opencv")
     )
+    yuv = fs.Picture(i420, "i420")
     cases = {
         "RGB, like Pillow": (lambda: pillow(rgb), lambda: by_pillow(whole)),
         "BGR, like OpenCV": (lambda: opencv(fs.Picture(rgb, "bgr")), lambda: by_opencv(rgb)),
         "I420, like OpenCV": (
-            lambda: opencv(fs.Picture(i420, "i420")),
+            lambda: opencv(yuv),
             lambda: by_opencv(cv2.cvtColor(i420, cv2.COLOR_YUV2BGR_I420)),
+        ),
+        "I420 to RGB at full size, against OpenCV": (
+            lambda: pipeline.to_rgb(yuv),
+            lambda: cv2.cvtColor(i420, cv2.COLOR_YUV2RGB_I420),
         ),
     }
     print(f"\n| Preprocessing | {OURS}, ms | That library, ms | Gain |\n|---|--:|--:|--:|")
@@ -225,7 +232,7 @@ def main() -> None:
 
     def warm_up(name: str) -> None:
         """Each turn begins with both threads through the model, whose weights have lain idle."""
-        for_files.get(name, for_files["OpenCV"])(files[: THREADS * (BATCH if name == OURS else 1)])
+        for_files.get(name, for_files["OpenCV"])(files[: THREADS * BATCH])
 
     race(
         "JPEG files",
