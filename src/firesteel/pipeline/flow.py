@@ -193,10 +193,8 @@ class Flow:
 
     def encode(self, quality: int = 90, *, workers: int = 1) -> Flow:
         """The bytes of a JPEG file, from a `Picture` or an RGB array."""
-        encode, quality = (
-            decoding.library("simplejpeg").encode_jpeg,
-            positive("quality", quality, 100),
-        )
+        encode = decoding.library("simplejpeg").encode_jpeg
+        quality = positive("quality", quality, 100)
 
         def encoded(value: Any) -> bytes:
             return encode(resizing.dense_rgb(value), quality, colorsubsampling="420")

@@ -101,23 +101,24 @@ def written(port: Port, path: Path, rate: Fraction, codec: str | None) -> Items:
         with writing.creating(path), av.open(f"file:{path}", "w") as file:
             stream = file.add_stream(codec or file.default_video_codec, rate)
             stream.pix_fmt, stream.colorspace, stream.color_range = "yuv420p", _BT709, _LIMITED
-            is_started = False
             try:
                 for item in port:
                     if item.is_live:
-                        frame = av.VideoFrame.from_numpy_buffer(resizing.dense_rgb(item.value))
-                        if not is_started:  # 4:2:0 needs even sides.
-                            stream.width, stream.height = (
-                                n + n % 2 for n in (frame.width, frame.height)
-                            )
-                        size, is_started = (stream.width, stream.height), True
-                        colours = {"dst_colorspace": "ITU709", "dst_color_range": _LIMITED}
-                        file.mux(stream.encode(frame.reformat(*size, "yuv420p", **colours)))
+                        file.mux(stream.encode(_frame_for(stream, item.value)))
                     yield item
             finally:
-                if is_started:
+                if stream.codec_context.is_open:
                     file.mux(stream.encode())
     except av.codec.codec.UnknownCodecError as error:
         raise FileError(f"cannot write {str(path)!r}: there is no video codec {error}") from error
     except (av.FFmpegError, ValueError) as error:
         raise FileError(f"cannot write {str(path)!r}: {error}") from error
+
+
+def _frame_for(stream: Any, picture: Any) -> Any:
+    """The first picture sets the stream's size, with the even sides that 4:2:0 needs."""
+    frame = decoding.library("av").VideoFrame.from_numpy_buffer(resizing.dense_rgb(picture))
+    if not stream.codec_context.is_open:
+        stream.width, stream.height = (n + n % 2 for n in (frame.width, frame.height))
+    colours = {"dst_colorspace": "ITU709", "dst_color_range": _LIMITED}
+    return frame.reformat(stream.width, stream.height, "yuv420p", **colours)

@@ -63,7 +63,8 @@ class _Generator:
         self.epilogue = Epilogue(spec, self.position, self.position[3], lanes)
         place = self.epilogue.place
         form = symbolic.affine(place.indices[0], [self.position[1], self.position[3]])
-        self.is_interleaved = not place.operands and form is not None and form[1] == (1, 3)
+        is_last = form is not None and form[1] == (1, self.channels)
+        self.is_interleaved = is_last and self.channels > 1 and not place.operands
         source = _round_up(self.resample.largest[1] + 1, lanes)
         # An odd number of vectors, so that the rows of a strip do not share their cache sets.
         self.word_pitch = _round_up(source, 2 * lanes) + lanes
