@@ -78,7 +78,17 @@ def program(ort, model):
     binding.bind_output("y", "cpu", 0, np.float32, y.shape, y.ctypes.data)
     value.update_inplace(X + 1)
     s.run_with_iobinding(binding)
+    again, kept = s.io_binding(), ort.OrtValue.ortvalue_from_shape_and_type(X.shape, np.float32)
+    again.bind_cpu_input("x", X[:1])
+    again.bind_output("shape")
+    again.clear_binding_inputs()
+    again.clear_binding_outputs()
+    again.bind_input("x", "cpu", 0, np.float32, X.shape, X.ctypes.data)
+    again.bind_ortvalue_output("y", kept)
+    s.run_with_iobinding(again)
+    facts.append([kept.has_value(), len(again.get_outputs())])
     return facts, [
+        [kept.numpy().copy()],
         s.run(None, {"x": X}),
         s.run(["shape", "y"], {"x": X.tolist()}, ort.RunOptions()),
         s.run([], {"x": X, "w": np.float32([5, 7])}),
