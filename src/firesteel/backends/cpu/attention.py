@@ -6,7 +6,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,8 @@ from firesteel.symbolic import Dim
 _QUERIES = 24
 # An exponential is a long chain, so several vectors go through it together.
 _CHAINS = 4
+# Rows are a run-time distance apart here. With more, LLVM runs out of pointers and spills vectors.
+_MOST_ROWS = 6
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class PackedAttention(Primitive):
 def lower(attention: Attention, inputs: Sequence[Value], target: Target) -> Value:
     q, k, v, *extras = inputs
     tiles = [microkernel.choose(target, x.shape[-1]) for x in (k, v)]
+    tiles = [replace(x, rows=min(x.rows, max(_MOST_ROWS, x.panels_for_one_row))) for x in tiles]
     packed = (microkernel.pack(x, tile.width) for x, tile in zip((k, v), tiles, strict=True))
     return emit(PackedAttention(attention, v.shape[-1], *tiles), q, *packed, *extras)
 
