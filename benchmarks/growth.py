@@ -33,7 +33,7 @@ JOBS = {
     "wide": ("MB of dense weights", 40),
     "convolutions": ("MB of 3×3 filters", 38),
     "attention": ("tokens of attention, built and run", 512),
-    "calibration": ("calibration samples", 100),
+    "calibration": ("calibration samples", 32),
     "pipeline": ("files in a pipeline", 1000),
 }
 PRECISIONS = ("model", "fp16", "bf16", "int16", "int8")

@@ -74,6 +74,7 @@ def test_the_page_states_the_numbers_of_the_code():
     }
 
 
+@pytest.mark.heavy
 def test_models_past_the_limits_end_within_a_cap_on_memory_and_time():
     command = [sys.executable, "-m", excessive_models.__name__]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)

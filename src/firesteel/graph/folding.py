@@ -6,6 +6,7 @@ import numpy as np
 
 from firesteel import dtypes, symbolic
 from firesteel.format import spill
+from firesteel.graph import blocks
 from firesteel.graph.core import Primitive, Value
 from firesteel.graph.primitives import (
     Check,
@@ -75,7 +76,7 @@ def fold(
         return [np.empty(concrete(x.shape, {}), x.dtype) for x in outputs]
     arrays = [x.data for x in inputs if x.data is not None]
     if len(arrays) == len(inputs) and not primitive.symbols:
-        return _computed(primitive, inputs, arrays, symbolic.hint(sum(counts)))
+        return _computed(primitive, inputs, arrays, outputs)
     if isinstance(primitive, Table) or len(outputs) != 1 or not fits_table(outputs[0]):
         return None
     result = _on_expressions(primitive, inputs, outputs[0])
@@ -86,8 +87,12 @@ def fold(
 
 
 def _computed(
-    primitive: Primitive, inputs: Sequence[Value], arrays: Sequence[np.ndarray], count: int
+    primitive: Primitive,
+    inputs: Sequence[Value],
+    arrays: Sequence[np.ndarray],
+    outputs: Sequence[Value],
 ) -> list[np.ndarray] | None:
+    count = sum(symbolic.hint(x.size) for x in outputs)
     stored = sum(symbolic.hint((x.operands[0] if x.operands else x).size) for x in inputs)
     # A reduction of a broadcast has a small result, but would still spell out its input.
     work = max([count, *(array.size for array in arrays if not isinstance(primitive, View))])
@@ -97,7 +102,7 @@ def _computed(
         if not is_small and not _is_strided(primitive, inputs):
             return None
     with np.errstate(all="ignore"):
-        results = [np.asarray(result) for result in primitive.evaluate({}, *arrays)]
+        results = blocks.evaluate(primitive, arrays, outputs)
     return [spill.kept(x) if _is_new(x, arrays) else x for x in results]
 
 
@@ -105,8 +110,7 @@ def _is_new(result: np.ndarray, operands: Sequence[np.ndarray]) -> bool:
     """Whether it is large, and takes as much memory of its own as it has elements."""
     if result.nbytes < spill.LEAST_BYTES or any(np.may_share_memory(result, x) for x in operands):
         return False
-    low, high = np.lib.array_utils.byte_bounds(result)
-    return result.nbytes <= high - low
+    return result.nbytes <= blocks.span(result)
 
 
 def basis(inputs: Sequence[Value]) -> frozenset[tuple[object, int]]:
