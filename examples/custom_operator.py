@@ -37,13 +37,8 @@ def power_numpy(x, y, *, p):
 
 @lang.kernel
 def power_kernel(x, y, out, *, p):
-    def element(a, b):
-        result = difference = a - b
-        for _ in lang.unroll(p - 1):  # `p` is known while compiling, so no loop is left.
-            result *= difference
-        return result
-
-    lang.elementwise(element, out, x, y)
+    # `p` is known while compiling, so the power is a few multiplications.
+    lang.elementwise(lambda a, b: (a - b) ** p, out, x, y)
 
 
 def power_difference_with(**body) -> fs.Operator:

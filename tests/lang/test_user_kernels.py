@@ -153,3 +153,42 @@ def test_tasks_cannot_come_from_data():
 
     with pytest.raises(fs.KernelError, match="number of tasks must follow from shapes"):
         engine_of(fickle, ("int64", (4,)))
+
+
+@pytest.mark.parametrize("size", [0, 1, 6, 7])
+def test_a_loop_may_count_down(size):
+    @lang.kernel
+    def kernel(x, out):
+        total = 0.0
+        for i in range(x.size - 1, -1, -1):
+            total += x[i] ** 5
+            out[i] = total
+
+    x = np.arange(size, dtype=np.float32)
+    result = fs.Operator("Suffixes", rule=lambda x: x, kernel=kernel)(x)
+    assert result.tolist() == np.cumsum(x[::-1] ** 5)[::-1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("step", "index", "exponent", "words"),
+    [(0, 0, 1, "cannot be 0"), (1, -1, 1, "count from the end"), (1, 0, 0.5, "an exponent")],
+)
+def test_what_a_kernel_cannot_do_as_python_would_is_refused(step, index, exponent, words):
+    @lang.kernel
+    def kernel(x, out):
+        for i in range(0, x.size, step):
+            out[i] = x[index] ** exponent
+
+    with pytest.raises(fs.KernelError, match=words):
+        fs.Operator("Wrong", rule=lambda x: x, kernel=kernel)(np.ones(3, np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "divisor"), [("float32", 2), ("float32", 1.5), ("int32", -2)])
+def test_division_rounds_down(dtype, divisor):
+    @lang.kernel
+    def kernel(x, out):
+        lang.elementwise(lambda a: a // divisor * 100 + a % divisor, out, x)
+
+    x = np.arange(-5, 6).astype(dtype)
+    result = fs.Operator("Parts", rule=lambda x: x, kernel=kernel)(x)
+    assert result.tolist() == (x // divisor * 100 + x % divisor).tolist()

@@ -22,6 +22,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from firesteel.errors import KernelError
 from firesteel.lang import control, ir
 from firesteel.lang.control import Counted
@@ -194,7 +196,14 @@ class _Flow:
 
     def count(self, bounds: Counted) -> Iterator[Any]:
         self._start()
-        yield self.open.enter_context(control.loop(bounds))
+        step = bounds.step if isinstance(bounds.step, int | np.integer) else 1
+        if step == 0:
+            raise KernelError("the step of a loop cannot be 0")
+        if step > 0:
+            yield self.open.enter_context(control.loop(bounds))
+        else:
+            mirrored = Counted(-bounds.start, -bounds.stop, -step)
+            yield -self.open.enter_context(control.loop(mirrored))
 
     def repeat(self) -> Iterator[Any]:
         self._start()

@@ -40,6 +40,18 @@ class Tensor(Pointer):
             offset = sum(_index(i) * stride for i, stride in pairs)
         return super().__add__(offset)
 
+    def __getitem__(self, offset: Any) -> Number:
+        return super().__getitem__(_from_the_start(offset))
+
+    def __setitem__(self, offset: Any, value: Any) -> None:
+        super().__setitem__(_from_the_start(offset), value)
+
+
+def _from_the_start(offset: Any) -> Any:
+    if any(isinstance(i, int) and i < 0 for i in (offset if type(offset) is tuple else [offset])):
+        raise KernelError("a kernel's indices do not count from the end: subtract from the size")
+    return offset
+
 
 def _index(i: Any) -> Number:
     index = values.number(i)

@@ -54,6 +54,10 @@ class Number(Operand):
         return self.type.lanes
 
     def __floordiv__(self, other: Any) -> Number:
+        if dtypes.is_float(self.dtype):
+            return unary("floor", self / other)
+        if isinstance(other, int) and other < 0:
+            return -self // -other
         if isinstance(other, int) and other.bit_count() == 1:
             return self >> (other.bit_length() - 1)
         return binary("div", self, other) - cast(binary("rem", self, other) < 0, self.dtype)
@@ -63,6 +67,14 @@ class Number(Operand):
 
     def __mod__(self, other: Any) -> Number:
         return self - self // other * other
+
+    def __pow__(self, exponent: int) -> Number:
+        if type(exponent) is not int or exponent < 1:
+            raise KernelError(f"an exponent must be a positive Python integer, not {exponent!r}")
+        if exponent == 1:
+            return self
+        root = self ** (exponent // 2)
+        return root * root * self if exponent % 2 else root * root
 
     def __neg__(self) -> Number:
         return unary("neg", self) if dtypes.is_float(self.dtype) else 0 - self
