@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import firesteel as fs
-from firesteel import ops
+from firesteel import lang, ops
 from tests.graphs import assert_same, random
 
 
@@ -53,6 +53,83 @@ def test_a_function_may_compare_sizes():
     for operator in ops.graph(function), ops.graph(fixed=["y"])(function):
         assert_same(operator(x, random(3)), x)
         assert_same(operator(x, random(2)), -x)
+
+
+@pytest.mark.parametrize(
+    "is_two", [lambda n: n in {2}, lambda n: {2: True}.get(n), lambda n: n % 2 == 0]
+)
+def test_a_function_may_look_sizes_up_or_compare_what_follows_from_them(is_two):
+    operator = ops.graph(lambda x: -x if is_two(x.shape[0]) else x)
+    assert_same(operator(random(3)), random(3))
+    assert_same(operator(random(2)), -random(2))
+
+
+def test_a_kernel_gets_numbers_for_the_sizes_that_it_needs(cache):
+    @lang.kernel
+    def kernel(x, out):
+        for row in range(x.shape[0]):
+            for column in lang.unroll(x.shape[1]):
+                out[row, column] = x[row, column] * (2.0 if x.shape[1] == 3 else 1.0)
+
+    operator = fs.Operator("Twice", rule=lambda x: x, kernel=kernel)
+    for shape, factor in ((4, 2), 1), ((4, 3), 2), ((9, 3), 2):
+        assert_same(operator(random(*shape)), random(*shape) * factor)
+    assert cache.compilations == 2
+
+
+def test_a_change_around_a_function_compiles_it_again(cache):
+    scale, shift, log, x = 2.0, np.zeros(3, np.float32), [], random(3)
+
+    @ops.graph
+    def affine(x):
+        log.append(x.shape)
+        return x * scale + shift
+
+    outer = ops.graph(lambda x: -affine(x))
+    assert_same(outer(x), -2 * x)
+    scale = 3.0
+    assert_same(outer(x), -3 * x)
+    shift[1] = 1
+    assert_same(outer(x), -3 * x - shift)
+    scale = float("3")
+    log.clear()
+    assert_same(outer(x), -3 * x - shift)
+    assert (cache.compilations, len(cache)) == (3, 1)
+
+
+def test_a_method_may_be_a_graph_operator_and_sees_its_attributes_change(cache):
+    class Scaled:
+        def __init__(self, weight):
+            self.weights, self.calls = [weight], 0
+
+        @ops.graph
+        def forward(self, x):
+            return x * self.weights[0]
+
+    x, one, other = random(3), Scaled(2.0), Scaled(5.0)
+    for each, factor in (one, 2), (other, 5), (one, 2):
+        each.calls += 1
+        assert_same(each.forward(x), x * factor)
+    one.weights[0] = 4.0
+    assert_same(one.forward(x), x * 4)
+    assert (one.forward.infer_shapes(x), cache.compilations) == (ops.Spec([3]), 3)
+
+
+def test_a_change_around_a_kernel_compiles_it_again():
+    factor = 2.0
+
+    @lang.kernel
+    def kernel(x, out):
+        lang.elementwise(lambda a: a * factor, out, x)
+
+    operator = fs.Operator("Scale", rule=lambda x: x, kernel=kernel)
+    assert_same(operator(random(3)), random(3) * 2)
+    factor = 3.0
+    assert_same(operator(random(3)), random(3) * 3)
+
+
+def test_an_array_may_give_sizes():
+    assert ops.reshape(random(6), np.array([2, 3])).shape == (2, 3)
 
 
 def test_graph_operators_nest_with_constants_and_structured_results(cache):
@@ -164,6 +241,9 @@ def test_threads_share_one_compilation(cache):
         (lambda x: ops.relu(np.array(["a"])), fs.InputError, "cannot take <U1 for 'x'"),
         (lambda x: ops.relu(ops.Spec([2])), fs.InputError, "cannot stand for a tensor"),
         (lambda x: ops.mean(x, {0}), fs.OptionError, "neither a tensor nor hashable"),
+        (lambda x: ops.graph(lambda y: y * (y != 1))(x), fs.OptionError, "ops.not_equal"),
+        (lambda x: ops.graph(lambda y: y * (y == -y))(x), fs.OptionError, "ops.equal"),
+        (lambda x: ops.multiply(x.astype(int), x[0, 0]), fs.ModelError, "int64 cannot hold"),
         (lambda x: ops.graph(lambda y: None)(x), fs.OptionError, "must return tensors"),
         (lambda x: ops.graph(lambda y: 1 / 0)(x), fs.OptionError, "ZeroDivisionError"),
     ],

@@ -32,7 +32,7 @@ class _Entry:
     last_use: int
 
     def is_current(self) -> bool:
-        return all([check() for check in self.checks])
+        return all(check() for check in self.checks)
 
     def fits(self, shapes: list[tuple[int, ...]]) -> bool:
         if shapes != self.last_fit:
