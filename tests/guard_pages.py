@@ -1,8 +1,8 @@
 """Runs in which every byte around the memory that kernels are given is a trap.
 
 Under `watching`, each run on a CPU happens twice more: with its inputs, outputs, weights, arenas
-and scratch all ending at a page that cannot be touched, and with all of them starting at one. Working
-memory starts as NaN. An engine is deterministic, so those runs must give the very same bits.
+and scratch all ending at a page that cannot be touched, and with all of them starting at one.
+Working memory starts as NaN. An engine is deterministic, so those runs must give the same bits.
 """
 
 import contextlib

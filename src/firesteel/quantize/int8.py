@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ from firesteel.graph.rewriting import is_shared, original
 from firesteel.passes.matching import applied, uniform, unviewed
 from firesteel.quantize import products
 
+_Single = Callable[..., Value | None]  # A rule for a node of one result.
 _LARGEST_WEIGHT, _LARGEST_BYTE = 127, 255
 # Weights that add up to this, times the largest byte, just fit 16 bits.
 _SHORT_SUM = 128
@@ -64,11 +65,13 @@ class Quantizer:
         self.carried = _carried(graph, encodings)
         self.bytes: dict[tuple[Value, Encoding], Value] = {}
 
-    def around(self, others: Sequence[Rule]) -> Rule:
+    def around(self, others: Sequence[_Single]) -> Rule:
         """Other rules go inside it, since what they make may have to be stored as bytes."""
         return functools.partial(self._rule, others)
 
-    def _rule(self, others: Sequence[Rule], primitive: Primitive, *inputs: Value) -> Value | None:
+    def _rule(
+        self, others: Sequence[_Single], primitive: Primitive, *inputs: Value
+    ) -> Value | None:
         node = original()
         if (encoding := self.encodings.get(node)) is not None:
             result: Value | None = self._product(primitive, inputs[0], inputs[1], encoding)
