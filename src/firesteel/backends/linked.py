@@ -1,4 +1,4 @@
-"""A plan's native functions, and the tables of the manifest that their numbers refer to."""
+"""The tables of the manifest that the numbers in a plan's native code refer to."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from firesteel import lang
 from firesteel.backends.program import KernelCode
 from firesteel.format import abi, manifest
 from firesteel.graph import Failure
@@ -19,11 +18,8 @@ from firesteel.schedule.plan import Buffer, Kernel, Plan, Step
 
 @dataclass
 class Linked:
-    """The plan's functions, and the tables that their numbers refer to."""
-
     plan: Plan
     kernels: Mapping[Kernel, KernelCode]
-    functions: list[lang.Function] = field(default_factory=list)
     weights: dict[Buffer, int] = field(default_factory=dict)  # Each constant's number.
     arrays: list[np.ndarray] = field(default_factory=list)
     failures: dict[Failure, int] = field(default_factory=dict)

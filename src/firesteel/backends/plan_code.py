@@ -34,16 +34,19 @@ _GIVEN = symbolic.symbol("given")
 _WORKSPACE_USED = "workspace used"
 
 
-def generate(plan: Plan, kernels: Mapping[Kernel, KernelCode]) -> Linked:
+def generate(
+    plan: Plan, kernels: Mapping[Kernel, KernelCode], finished: Callable[[lang.Function], None]
+) -> Linked:
+    """`finished` is given each of the plan's functions."""
     linked = Linked(plan, kernels)
     linked.sites = {launch: n for n, launch in enumerate(plan.launches)}
     constants = plan.constants
     linked.arrays = [b.data.transpose(b.order) for b in constants if b.data is not None]
     linked.weights = {buffer: n for n, buffer in enumerate(constants)}
-    shared = _Shared(linked)
+    shared = _Shared(linked, finished)
     for name, body in (("run", _Frame.run), ("infer", _Frame.infer)):
         entry = functools.partial(_enter, shared, body)
-        linked.functions.append(lang.trace(abi.PREFIX + name, [WORDS], INDEX, entry))
+        finished(lang.trace(abi.PREFIX + name, [WORDS], INDEX, entry))
     return linked
 
 
@@ -72,8 +75,8 @@ class _Shared:
     """What all the functions of a plan agree on. They hand sizes and addresses to each other in
     one array, which has a word for each symbol and each allocation."""
 
-    def __init__(self, linked: Linked) -> None:
-        self.linked, plan = linked, linked.plan
+    def __init__(self, linked: Linked, finished: Callable[[lang.Function], None]) -> None:
+        self.linked, self.finished, plan = linked, finished, linked.plan
         self.kernel_numbers = {spec: n for n, spec in enumerate(linked.kernels)}
         self.most_arguments = max((len(x.arguments) for x in linked.kernels.values()), default=0)
         self.opening = dict.fromkeys(itertools.takewhile(lambda x: not _bound(x), plan.steps))
@@ -128,7 +131,7 @@ class _Frame:
             return
         for some in parts.values():
             name, body = f"part{next(self.shared.serial)}", functools.partial(part, some)
-            self.linked.functions.append(lang.trace(name, [WORDS, WORDS], INDEX, body))
+            self.shared.finished(lang.trace(name, [WORDS, WORDS], INDEX, body))
             self._pass_on(lang.call(name, INDEX, self.state, self.memory))
 
     def start(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,16 +120,16 @@ class CpuBackend:
     def compile(self, plan: Plan, progress: Progress) -> tuple[Program, dict[str, Any]]:
         target = self.target
         kernels: dict[Kernel, KernelCode] = {}
-        functions = [limit.function(target)]
+        modules = _Modules(target.architecture, [limit.function(target)])
         share_kernels(plan)
         distinct = dict.fromkeys(launch.kernel for launch in plan.launches)
         for n, spec in enumerate(distinct):
             progress("generating kernels", n, len(distinct))
             function, kernels[spec] = self.trace(f"kernel{n}", spec)
-            functions.append(function)
-        linked = plan_code.generate(plan, kernels)
-        modules = [*_modules(functions), *_modules(linked.functions)]
-        sources = [emitter.emit(module, target.architecture) for module in modules]
+            modules.add(function)
+        modules.close()
+        linked = plan_code.generate(plan, kernels, modules.add)
+        sources = modules.close()
         objects = assembler.assemble_all(
             sources, target.machine, lambda done: progress("compiling", done, len(sources))
         )
@@ -147,13 +147,24 @@ class CpuBackend:
         return function, code
 
 
-def _modules(functions: Sequence[lang.Function]) -> list[list[lang.Function]]:
-    modules: list[list[lang.Function]] = [[]]
-    for function in functions:
-        if sum(traced.length for traced in modules[-1]) > _MODULE_INSTRUCTIONS:
-            modules.append([])
-        modules[-1].append(function)
-    return modules
+@dataclass
+class _Modules:
+    """Functions become text a module at a time, as their loop IR takes several times the memory."""
+
+    architecture: str
+    functions: list[lang.Function]
+    sources: list[str] = field(default_factory=list)
+
+    def add(self, function: lang.Function) -> None:
+        if sum(traced.length for traced in self.functions) > _MODULE_INSTRUCTIONS:
+            self.close()
+        self.functions.append(function)
+
+    def close(self) -> list[str]:
+        """End the open module, and return them all."""
+        self.sources.append(emitter.emit(self.functions, self.architecture))
+        self.functions = []
+        return self.sources
 
 
 @functools.cache

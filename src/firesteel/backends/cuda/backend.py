@@ -137,10 +137,9 @@ class CudaBackend:
             )
             functions.append(function)
             kernels.append(kernel)
-        linked = plan_code.generate(
-            replace(plan, steps=_guarded(plan.steps, choices, set())), codes
-        )
-        modules = [[*linked.functions, *table.functions()], *([x] for x in functions)]
+        guarded, own = replace(plan, steps=_guarded(plan.steps, choices, set())), list[Any]()
+        linked = plan_code.generate(guarded, codes, own.append)
+        modules = [[*own, *table.functions()], *([x] for x in functions)]
         sources = [emitter.emit(module, host.architecture) for module in modules]
         sections = {
             "code": assembler.assemble_all(sources, host.machine),
