@@ -18,7 +18,7 @@ from firesteel.calling import GraphOperator
 Check: TypeAlias = Callable[[], bool]
 """Whether one thing is still as it was."""
 
-# Every call reads an array's bytes up to this many, and else only so many elements.
+# Every call reads an array's bytes up to this many, and else a grid of about so many elements.
 _WHOLE_BYTES = 4096
 _SAMPLES = 16
 _SCALARS = (int, float, str, bytes, np.generic, type(None))
@@ -162,10 +162,7 @@ def _same_items(items: Any) -> Check:
 def _contents(array: np.ndarray) -> Check:
     array = np.asarray(array)
     if array.nbytes > _WHOLE_BYTES:
-        # Random places, as a stride could fall in one column.
-        places = np.random.default_rng(0).integers(array.size, size=_SAMPLES)
-        index = np.unravel_index(places, array.shape)
-        samples = array[index].tobytes()
-        return lambda: array[index].tobytes() == samples
-    whole = array.tobytes()
-    return lambda: array.tobytes() == whole
+        along = round(_SAMPLES ** (1 / max(sum(n > 1 for n in array.shape), 1)))
+        array = array[tuple(slice(None, None, -(-n // along)) for n in array.shape)]
+    was = array.tobytes()
+    return lambda: array.tobytes() == was
