@@ -1,7 +1,5 @@
 """Small graphs for tests, and their engines checked against NumPy."""
 
-import ctypes
-import mmap
 from dataclasses import replace
 from unittest import mock
 
@@ -11,6 +9,7 @@ import firesteel as fs
 from firesteel import dtypes, graph, symbolic
 from firesteel.backends.cpu import targets
 from firesteel.format import processor
+from tests.guard_pages import guarded
 
 # An extension changes only the products of narrow types.
 TILE_TABLES = [name for name in targets.TARGETS if "+" not in name]
@@ -60,17 +59,6 @@ def primitives(traced):
 
 def random(*shape, seed=0, dtype="float32"):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
-
-
-def guarded(array):
-    """A copy that ends where a page that cannot be touched begins."""
-    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
-    end = ctypes.c_void_p(memory.ctypes.data + pages)
-    assert ctypes.CDLL(None).mprotect(end, mmap.PAGESIZE, 0) == 0
-    copy = memory[pages - array.nbytes : pages].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def assert_same(actual, expected, tolerance=1e-5):
