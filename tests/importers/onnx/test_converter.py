@@ -24,6 +24,7 @@ def test_all_unsupported_operators_are_listed_at_once():
     assert str(caught.value).splitlines()[1:] == [
         "  Sorcery (opset 21) in node 'p'",
         "  local.Magic (opset 1) in nodes 'first', 'second'",
+        "An `fs.Operator` of that domain and name, in `operators`, can supply one",
     ]
 
 
