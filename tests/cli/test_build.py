@@ -72,6 +72,8 @@ def test_every_option_of_the_compiler_is_passed_on(firesteel, samples, monkeypat
     firesteel("build", samples("fixed.onnx"), "-o", "a.engine", *options.split())
     assert given["precision"] == "bf16"
     assert given["options"] == {
+        "cpu_operators": True,
+        "streams": 4,
         "skip_passes": ["a", "b"],
         "enable_passes": ["c"],
         "host_operators": False,
