@@ -28,7 +28,7 @@ JOBS = {
     "fan": ("nodes of dense layers side by side", 2000),
     "unrolled": ("nodes of an unrolled recurrence", 2000),
     "branches": ("`If` nodes", 100),
-    "distinct": ("layers that share no kernel", 10),
+    "distinct": ("layers that share no kernel, each wider than the last", 10),
     "ends": ("inputs, and as many outputs", 100),
     "wide": ("MB of dense weights", 40),
     "convolutions": ("MB of 3×3 filters", 38),
