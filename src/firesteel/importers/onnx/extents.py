@@ -52,9 +52,10 @@ def check_count(nodes: int) -> None:
         raise LimitError(f"the model expands to more than {MAX_NODES:,} nodes")
 
 
-def check_declarations(main: onnx.GraphProto) -> None:
+def check_declarations(model: onnx.ModelProto) -> None:
     """Refuse what is too deep to be parsed, and tensors that would be too large once they are."""
-    graphs, sparse = [main], 0
+    called = (a for each in model.functions for node in each.node for a in node.attribute)
+    graphs, sparse = [model.graph, *(a.g for a in called if a.type == a.GRAPH)], 0
     for _ in range(MAX_NESTING + 1):
         attributes = [a for graph in graphs for node in graph.node for a in node.attribute]
         thin = [x for graph in graphs for x in graph.sparse_initializer]

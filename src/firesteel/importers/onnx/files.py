@@ -36,8 +36,8 @@ def load(model: Model) -> tuple[ir.Model, Path | None]:
     # Protobuf takes an empty file, and one that is cut between two fields, for a valid message.
     if not proto.graph.output or not (proto.opset_import or 0 < proto.ir_version < 3):
         raise ModelError(f"{what} is not a whole ONNX model: it has no outputs or no opset")
+    extents.check_declarations(proto)
     proto = spelling.in_utf8(proto)
-    extents.check_declarations(proto.graph)
     try:
         loaded = ir.serde.deserialize_model(_without_maps(_without_sparse_tensors(proto)))
         loaded.graph.sort()
