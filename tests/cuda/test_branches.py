@@ -106,9 +106,11 @@ def test_a_lone_launch_stays_in_the_chain(gpu, name):
 
 @pytest.mark.heavy
 def test_the_simulator_sees_a_race_on_the_arena():
-    traced, take = graphs.trace(towers, ("n", 16)), memory._take
+    traced, take = graphs.trace(towers, ("n", 16)), memory._Free.take
     with pytest.raises(AssertionError, match="races with"), simulator.simulated():
-        with mock.patch.object(memory, "_take", lambda *given: take(*given[:2], mock.MagicMock())):
+        with mock.patch.object(
+            memory._Free, "take", lambda *given: take(*given[:2], mock.MagicMock())
+        ):
             engine = engines.build(traced)
         engines.agree(traced, engine, random(5, 16), runs=2)
 

@@ -24,7 +24,7 @@ def run(target, offset):
         scratch[0] = x[0]
         buffers = {"input": x, "temporary": temporary, "weight": weight, "scratch": scratch}
         for i in range(16):
-            out[i] = buffers[target][offset]
+            out[i] = buffers[target].load(offset)
 
     operator, network = fs.Operator("Peek", rule=lambda x, *_: x, kernel=peek), fs.Network()
     x = network.input("x", "float32", (16,))
