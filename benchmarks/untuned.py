@@ -125,7 +125,7 @@ MODELS = {
         (16, 4000),
         (2, 4321),
     ),
-    # Speech from recurrent layers. It draws noise, so no two runs give the same samples.
+    # Speech from recurrent layers. Its waveform follows phases that any rounding can flip.
     "kokoro": Model(
         partial(models.download, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
         _cases(_phonemes, (1, 7)),
