@@ -170,7 +170,7 @@ class Scope:
         elif stride is None:
             bits = memory.gather(self._offsets(offset, stride), self.mask)
         elif stride == 2 and self.mask is not None:
-            # Each half reads its even lanes, and none where the mask is off.
+            # One load of twice the length, which touches only the elements that are wanted.
             off = lang.splat(False, lanes)
             spread = lang.shuffle(
                 self.mask, off, [lanes if n % 2 else n // 2 for n in range(2 * lanes)]

@@ -42,12 +42,14 @@ from firesteel.symbolic import Shape
 _FEW_CHANNELS = 8
 # In smaller groups, Winograd's transforms would cost what its products save.
 _WIDE_GROUP = 16
+# A depthwise window up to this size is less work than putting the channels last.
 _PLANAR_TAPS = 9
 _CELL_SIDES = (1, 2, 4)
 # To move one vector into a cell, or out of it.
 _COPY_CYCLES = 4
 # Cells make the weights many times larger, so they must be clearly faster.
 _CELL_GAIN = 0.85
+# As in a classifier, which has 64 channels at a side of about 64, and 512 at about 8.
 _SIDE_BY_CHANNELS, _LEAST_SIDE = 4096, 8
 
 
@@ -129,7 +131,7 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
         if (result := _with_fewer_products(conv, ops.widen(x), w, typical, target)) is not None:
             return result
     over_filters = tuple(range(1, w.rank)), (w.shape[0], *[1] * len(conv.windows))
-    # A graph's input has its channels first, and a short window is less work than turning it.
+    # A graph's input has its channels first.
     is_planar = (
         x.node is None
         and w.shape[1] == 1
