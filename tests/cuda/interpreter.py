@@ -152,6 +152,12 @@ def _interpreting(function, watcher):
 
         return apply
 
+    def saturate(x, kind, rounding):
+        held = interpreter._get_np_dtype(kind)
+        whole = {"rni": np.rint, "rzi": np.trunc}[rounding](np.nan_to_num(x.handle.data))
+        result = whole.clip(np.iinfo(held).min, np.iinfo(held).max).astype(held)
+        return tl.tensor(Handle(result, kind), x.type.with_element_ty(kind) if x.shape else kind)
+
     def combining(kind, method):
         slowly = kind.apply_impl
 
@@ -199,6 +205,7 @@ def _interpreting(function, watcher):
                 libdevice=libdevice,
                 cuda=waits,
                 exp2=library("exp2"),
+                saturate=saturate,
                 prefetch=lambda _: None,
             ),
             mock.patch.dict(function.fn.__globals__, libdevice=libdevice),

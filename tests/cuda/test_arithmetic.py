@@ -46,6 +46,18 @@ def test_casts(gpu, name):
     assert_agree(lambda x: [ops.cast(x, other) for other in TYPES], [awkward(dtypes.of(name))])
 
 
+@pytest.mark.parametrize("name", ["int8", "uint8"])
+def test_floats_that_are_clipped_to_bytes(gpu, name):
+    def function(x):
+        clipped = ops.clip(x, *dtypes.extremes(dtypes.of(name)))
+        forms = clipped, ops.rint(clipped), ops.clip(x, 1, 100)
+        scalar = ops.clip(x[-1], *dtypes.extremes(dtypes.of(name)))
+        return [ops.cast(ops.cast(y, "int32"), name) for y in (*forms, scalar)]
+
+    quarters = np.arange(-1100, 1100, dtype=np.float32)[::-1] / 4
+    assert_agree(function, [np.concatenate([awkward(dtypes.FLOAT32), quarters, np.float32([7.5])])])
+
+
 def test_float32_keeps_subnormals_and_rounds_each_product(gpu):
     tiny, near = np.float32([1e-40, 3e-39]), np.float32([1 + 2**-12, 1 - 2**-13])
     assert_agree(lambda x: [ops.sqrt(x), ops.log(x), x / 3, ops.floor(-x)], [tiny])

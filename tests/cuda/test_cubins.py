@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import firesteel as fs
+from firesteel import ops
 from firesteel.format import cuda
 from tests import graphs
 from tests.cuda import engines
@@ -124,3 +125,13 @@ def test_attention_with_long_heads_fits_the_least_shared_memory(dtype):
     engine = engines.build(traced, "cuda:sm_80")
     (kernel,) = cuda.from_parts(engine.image.parts("cuda:sm_80/kernels"))
     assert all(variant.shared_bytes <= 99 << 10 for variant in kernel.variants)
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "cuda:sm_80"])
+def test_blocks_of_any_size_are_clipped_to_bytes(target, tmp_path):
+    def function(x):
+        clipped = (ops.rint(ops.clip(y, -128, 127)) for y in (x, x[:1], x[:2], x[:4]))
+        return [ops.cast(ops.cast(y, "int32"), "int8") for y in clipped]
+
+    for _, _, code in kernels(engines.build(graphs.trace(function, (999,)), target), tmp_path):
+        assert re.search(r"\b[FI]2IP\b", code) and "FRND" not in code

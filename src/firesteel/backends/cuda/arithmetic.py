@@ -11,7 +11,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from firesteel import dtypes
-from firesteel.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from firesteel.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    DType,
+)
 from firesteel.graph import terms
 from firesteel.graph.terms import Term
 
@@ -127,6 +138,25 @@ def _convert(x: str, held: DType, dtype: DType) -> str:
         return f"device.truncate({x}, {name(via)}).to({name(dtype)})"
     is_direct = (held, dtype) == (FLOAT64, FLOAT16)  # Rounding twice could make a tie.
     return f"{x}.to({name(dtype if is_direct else in_register(dtype))})"
+
+
+def saturated(term: Term) -> tuple[Term, str] | None:
+    """If a term clips a float32 to the range of a byte and converts it: that float, and PTX's name
+    for the rounding."""
+    if term.dtype not in (INT8, UINT8) or (term.kind, term.detail) != ("apply", "cast"):
+        return None
+    (x,) = term.operands
+    if (x.kind, x.detail, x.dtype) == ("apply", "cast", INT32):
+        (x,) = x.operands
+    is_nearest = (x.kind, x.detail) == ("apply", "round")
+    x = x.operands[0] if is_nearest else x
+    for function, limit in zip(("min", "max"), dtypes.extremes(term.dtype)[::-1], strict=True):
+        if (x.kind, x.detail) != ("apply", function):
+            return None
+        x, bound = x.operands
+        if bound is not terms.constant(limit, FLOAT32):
+            return None
+    return x, "rni" if is_nearest else "rzi"
 
 
 def rough_terms(roots: Sequence[Term]) -> set[Term]:

@@ -117,6 +117,25 @@ def truncate(x, dtype: tl.constexpr):
     return tl.where(fits, tl.where(fits, x, 0.0).to(dtype), tl.full([], low, dtype))
 
 
+@triton.constexpr_function
+def _to_bytes(dtype, rounding, count):
+    """Of two conversions and their packing, the assembler makes one instruction."""
+    pack = f"cvt.pack.sat.{'s8' if dtype.is_int_signed() else 'u8'}.s32.b32"
+    whole = "".join(f"cvt.{rounding}.s32.f32 n{n}, ${n % count + 1}; " for n in range(4))
+    return f"{{ .reg .b32 n<5>; {whole}{pack} n4, n3, n2, 0; {pack} $0, n1, n0, n4; }}"
+
+
+@triton.jit
+def saturate(x, dtype: tl.constexpr, rounding: tl.constexpr):
+    """A float32 as a byte, clipped, or 0 for NaN. `rounding` is PTX's "rni" or "rzi"."""
+    if x.numel < 4:
+        one: tl.constexpr = _to_bytes(dtype, rounding, 1)
+        return tl.inline_asm_elementwise(one, "=r,f", [x], tl.int32, True, 1).to(dtype)
+    else:
+        four: tl.constexpr = _to_bytes(dtype, rounding, 4)
+        return tl.inline_asm_elementwise(four, "=r,f,f,f,f", [x], tl.int8, True, 4).to(dtype)
+
+
 @triton.jit
 def sort_key(x):
     """An integer that sorts as `x` should: NaN is last, and the two zeros are equal."""

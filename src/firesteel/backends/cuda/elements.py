@@ -120,6 +120,8 @@ class Scope(Indices):
         return bits if text == bits.text else self.source.let(text, bits)
 
     def _apply(self, term: Term) -> Code:
+        if saturated := arithmetic.saturated(term):
+            return self._byte(term.dtype, *saturated)
         is_rough = term in self.rough
         if is_rough and term.dtype == FLOAT32 and (cheaper := self._cheaper(term)):
             return cheaper
@@ -127,6 +129,14 @@ class Scope(Indices):
         source = term.operands[-1].dtype
         text = arithmetic.apply(term.detail, term.dtype, source, operands, is_rough)
         return self.source.let(text, *operands)
+
+    def _byte(self, dtype: DType, real: Term, rounding: str) -> Code:
+        """Quantization has ties, so only functions that have no exact form may be rough here."""
+        self.rough = self.rough | {
+            x for x in arithmetic.rough_terms([real]) if x.detail in ("exp", "erf")
+        }
+        x = self.value(real)
+        return self.source.let(f'device.saturate({x}, {arithmetic.name(dtype)}, "{rounding}")', x)
 
     def _cheaper(self, term: Term) -> Code | None:
         """A product and a sum as one instruction, or a division by a constant as a product."""
