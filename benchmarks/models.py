@@ -21,6 +21,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import exporting
+
 Inputs = dict[str, np.ndarray]
 
 
@@ -62,24 +64,15 @@ def _extract(requirement: str, member: str, target: Path) -> None:
 
 
 def _export(repository: str, target: Path) -> None:
-    """Export an image classifier with a free batch size and its weights inside the file."""
-    try:
-        import torch
-        from transformers import AutoModelForImageClassification
-    except ImportError as error:
-        raise UnavailableError(
-            f"exporting {repository} needs {error.name}. Install the 'bench' extra."
-        ) from error
-
-    torch.onnx.export(
-        AutoModelForImageClassification.from_pretrained(repository).eval(),
-        (torch.zeros(2, 3, 224, 224),),  # Not 1: the exporter takes that size for a constant.
+    """Export an image classifier with a free batch size."""
+    kind = "AutoModelForImageClassification"
+    exporting.export(
+        partial(exporting.trained, repository, kind, attention=None),
+        lambda: {"pixel_values": np.zeros((2, 3, 224, 224), np.float32)},
+        {0: "batch"},
         target,
-        input_names=["pixel_values"],
-        output_names=["logits"],
-        dynamic_shapes=({0: "batch"},),
-        external_data=False,
-        verbose=False,
+        outputs=["logits"],
+        dynamo=True,
     )
 
 
@@ -122,15 +115,15 @@ def _sentence_inputs(batch: int, length: int) -> Inputs:
     return {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
-def _piper_inputs() -> Inputs:
-    """Say "the quick brown fox jumps", with the noise off so that runtimes can be compared."""
+def piper_inputs(count: int = 5) -> Inputs:
+    """Say some words of "the quick brown fox jumps", without noise, so that runtimes agree."""
     words = [
         [41, 59, 3],
         [23, 35, 120, 74, 23, 3],
         [15, 88, 120, 14, 100, 26, 3],
         [19, 120, 51, 122, 23, 31, 3],
         [17, 108, 120, 102, 25, 28, 31],
-    ]
+    ][:count]
     start, pad, end = 1, 0, 2
     ids = [start, pad, *(i for word in words for phoneme in word for i in (phoneme, pad)), end]
     return {
@@ -174,7 +167,7 @@ MODELS = {
         partial(
             download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
         ),
-        {"63 ids": _piper_inputs},
+        {"63 ids": piper_inputs},
     ),
     "silero_vad": Model(
         partial(_extract, "silero-vad==6.2.3", "silero_vad/data/silero_vad.onnx"),
@@ -212,7 +205,11 @@ def fetch(name: str, source: Path | None = None) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
             draft = Path(folder, path.name)
-            write(draft)
+            try:
+                write(draft)
+            except ModuleNotFoundError as error:
+                message = f"{name} needs {error.name}. Install the 'bench' extra."
+                raise UnavailableError(message) from error
             draft.replace(path)
     return path
 

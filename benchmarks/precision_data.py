@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import exporting, models
 
 Labelled = list[tuple[models.Inputs, int]]
 
@@ -18,27 +18,12 @@ CALIBRATION_SENTENCES = 100
 
 
 def _export_text(repository: str, kind: str, attention: str, target: Path) -> None:
-    import torch
-    import transformers
-
-    class FirstOutput(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            loader = getattr(transformers, kind)
-            self.m = loader.from_pretrained(repository, attn_implementation=attention)
-
-        def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-            return self.m(input_ids=input_ids, attention_mask=attention_mask)[0]
-
-    torch.onnx.export(
-        FirstOutput().eval(),
-        tuple(torch.ones(2, 9, dtype=torch.int64) for _ in range(2)),
+    exporting.export(
+        partial(exporting.trained, repository, kind, attention),
+        lambda: {name: np.ones((2, 9), np.int64) for name in _tokens()},
+        {0: "batch", 1: "sequence"},
         target,
-        input_names=["input_ids", "attention_mask"],
-        output_names=["output"],
-        dynamic_shapes=({0: "batch", 1: "sequence"},) * 2,
-        external_data=False,
-        verbose=False,
+        dynamo=True,
     )
 
 
