@@ -1,15 +1,18 @@
-"""Firesteel against `torch.compile` with CUDA graphs, in fp16 on one GPU.
+"""Firesteel against `torch.compile` with CUDA graphs, on one GPU.
 
-    python -m benchmarks.gpu [NAME ...] [--json FILE]
+    python -m benchmarks.gpu [NAME ...] [--precision fp16,int8,tf32,fp32] [--tune] [--json FILE]
 
 Models are made from their configurations, with random weights. Both sides take float32 or integer
-tensors that are already on the GPU and leave their results there. A time is the median wall time
-of one call, until the GPU has finished it. Everything is compiled first, in processes of its own,
-and those then take turns to be timed. The peer copies each input into its graph's own memory.
+tensors that are already on the GPU, read them in place, and leave their results there. A time is
+the median wall time of one call, until the GPU has finished it. Everything is compiled first, in
+processes of its own, and those then take turns to be timed. The peer of int8 is Firesteel's fp16.
 """
 
 import argparse
+import copy
+import itertools
 import json
+import math
 import multiprocessing
 import statistics
 import tempfile
@@ -22,7 +25,7 @@ NAMES = ("resnet50", "bert_base", "vit_base")
 BATCHES = (1, 32)
 TOKENS = 128
 ROUNDS, SECONDS_PER_ROUND = 5, 0.1
-MOST_ERROR = 1e-2
+MOST_ERRORS = {"fp16": 1e-2, "int8": 2e-1, "tf32": 1e-2, "fp32": 1e-5}
 
 
 def make(name):
@@ -76,20 +79,31 @@ def export(model, inputs, path):
     )
 
 
-def firesteel_calls(name, options):
+def cases(model, inputs, batches):
+    """Each batch size, with its inputs on the GPU and its result from float64."""
+    exact = copy.deepcopy(model).cuda().double()
+    for batch in batches:
+        given = [x.cuda() for x in inputs(batch)]
+        yield batch, given, exact(*given)
+
+
+def firesteel_calls(name, precision, tunes, streams):
     import torch
 
     import firesteel as fs
 
     model, inputs = make(name)
+    points = [{"batch": batch} for batch in BATCHES if tunes]
+    keywords = {"options": {"tune": points, "streams": streams, "tf32": precision == "tf32"}}
+    if precision == "int8":
+        keywords["calibration"] = [[x.numpy() for x in inputs(2)]]
+        keywords["layers"] = None if name == "resnet50" else {"Attention": "fp16"}
     with tempfile.TemporaryDirectory() as folder:
         export(model, inputs, path := Path(folder, "model.onnx"))
-        engine = fs.build(path, target="cuda", precision="fp16", options=options)
-    calls, model = {}, model.cuda()
-    torch.backends.cudnn.allow_tf32 = False
-    for batch in BATCHES:
-        given = [x.cuda() for x in inputs(batch)]
-        expected = model(*given)
+        mode = "fp32" if precision == "tf32" else precision
+        engine = fs.build(path, target="cuda", precision=mode, **keywords)
+    calls = {}
+    for batch, given, expected in cases(model, inputs, BATCHES):
         result = torch.full_like(expected, float("nan"))
         tensors = [fs.Buffer.from_dlpack(x) for x in given]
         out = {engine.outputs[0].name: fs.Buffer.from_dlpack(result)}
@@ -102,19 +116,22 @@ def firesteel_calls(name, options):
     return calls
 
 
-def torch_calls(name, batch):
+def torch_calls(name, precision, tunes, batch):
     import torch
     import torch._inductor.config
 
+    model, inputs = make(name)
+    ((_, given, expected),) = cases(model, inputs, [batch])
     torch._inductor.config.freezing = True  # It folds batch norms and merges Q, K and V.
     torch._inductor.config.compile_threads = 2
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    model, inputs = make(name)
-    given = [x.cuda() for x in inputs(batch)]
-    expected = model.cuda()(*given)
-    layout = torch.channels_last if name == "resnet50" else torch.contiguous_format
-    model = model.half().to(memory_format=layout)
-    compiled = torch.compile(model, mode="reduce-overhead", dynamic=False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    dtype = torch.float16 if precision == "fp16" else torch.float32
+    model = model.to("cuda", dtype, memory_format=torch.channels_last)
+    for x in given:
+        torch._dynamo.mark_static_address(x)
+    mode = "max-autotune" if tunes else "reduce-overhead"
+    compiled = torch.compile(model, mode=mode, dynamic=False)
 
     def call():
         result = compiled(*given)
@@ -161,62 +178,72 @@ def start(*job):
     return ours
 
 
-def measure(names, options):
-    """A row for each model and batch, and the text of each failure."""
+def measure(names, precisions, tunes, streams):
+    """A row for each precision, model and batch, and the text of each failure."""
+    peers = {p: ("firesteel", "fp16") if p == "int8" else ("torch", p) for p in precisions}
+    sides = dict.fromkeys([*(("firesteel", p) for p in precisions), *peers.values()])
     started = []
-    for name in names:
-        started.append((name, "firesteel", start(firesteel_calls, name, options)))
-        started += [(name, "torch", start(torch_calls, name, batch)) for batch in BATCHES]
-    rows, pipes, failures = {}, {}, []
-    for name, side, pipe in started:
+    for name, (runtime, precision) in itertools.product(names, sides):
+        if runtime == "firesteel":
+            pipes = [start(firesteel_calls, name, precision, tunes, streams)]
+        else:
+            pipes = [start(torch_calls, name, precision, tunes, batch) for batch in BATCHES]
+        started += [(name, runtime, precision, pipe) for pipe in pipes]
+    ready, failures = {}, []
+    for name, runtime, precision, pipe in started:
         try:
             errors = pipe.recv()
         except EOFError:
             errors = "its process died"
+        who = f"{name}, {runtime} in {precision}"
         if isinstance(errors, str):
-            failures.append(f"{name}, {side}: {errors}")
+            failures.append(f"{who}: {errors}")
             continue
         for batch, error in errors.items():
-            rows.setdefault((name, batch), {})[side] = {"error": error, "rounds": []}
-            pipes[name, batch, side] = pipe
-            if not error < MOST_ERROR:
-                failures.append(f"{name}, {side}: the error at batch {batch} is {error:.1e}")
-    for (name, batch), sides in rows.items():
-        for side in [*sides] * ROUNDS:
-            pipes[name, batch, side].send(batch)
-            sides[side]["rounds"].append(pipes[name, batch, side].recv())
-    for pipe in set(pipes.values()):
+            ready[name, batch, runtime, precision] = pipe, error
+            if not error < MOST_ERRORS[precision]:
+                failures.append(f"{who}: the error at batch {batch} is {error:.1e}")
+    rows = []
+    for precision, name, batch in itertools.product(precisions, names, BATCHES):
+        pair = (("firesteel", precision), peers[precision])
+        found = [ready.get((name, batch, *side), (None, math.nan)) for side in pair]
+        rounds = [[timed(pipe, batch) for pipe, _ in found] for _ in range(ROUNDS)]
+        row = {"model": name, "precision": precision, "batch": batch}
+        rows.append(row | {"rounds": rounds, "errors": [error for _, error in found]})
+    for pipe in {pipe for pipe, _ in ready.values()}:
         pipe.send(None)
-    return [
-        {"model": name, "batch": batch, **sides} for (name, batch), sides in rows.items()
-    ], failures
+    return rows, failures
+
+
+def timed(pipe, batch):
+    if pipe is None:
+        return math.nan
+    pipe.send(batch)
+    return pipe.recv()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(NAMES)}")
-    parser.add_argument("--tune", action="store_true", help="choose Firesteel's tiles by timing")
+    parser.add_argument("--precision", default="fp16", help=f"some of {','.join(MOST_ERRORS)}")
+    parser.add_argument("--tune", action="store_true", help="let both sides time their tiles")
     parser.add_argument("--streams", type=int, default=4, help="the most launches at once")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every round here")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(NAMES):
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    precisions = arguments.precision.split(",")
+    if unknown := {*arguments.names} - {*NAMES} | {*precisions} - {*MOST_ERRORS}:
+        parser.error(f"unknown models or precisions: {', '.join(sorted(unknown))}")
     import firesteel as fs
 
     print(fs.Device("cuda").description)
-    points = [{"batch": batch} for batch in BATCHES] if arguments.tune else []
-    rows, failures = measure(arguments.names, {"tune": points, "streams": arguments.streams})
-    print("| Model | Batch | Firesteel, ms | torch.compile, ms | Ratio | Errors against fp32 |")
-    print("|---|---|---|---|---|---|")
+    rows, failures = measure(arguments.names, precisions, arguments.tune, arguments.streams)
+    print("| Model | Precision | Batch | Firesteel, ms | Peer, ms | Ratio | Errors: ours, peer's |")
+    print("|---|---|---|---|---|---|---|")
     for row in rows:
-        sides = [
-            row.get(side, {"rounds": [float("nan")], "error": float("nan")})
-            for side in ("firesteel", "torch")
-        ]
-        ours, theirs = (statistics.median(side["rounds"]) for side in sides)
-        errors = ", ".join(f"{side['error']:.1e}" for side in sides)
+        ours, theirs = map(statistics.median, zip(*row["rounds"], strict=True))
+        errors = ", ".join(f"{error:.1e}" for error in row["errors"])
         times = f"{ours:.3f} | {theirs:.3f} | {theirs / ours:.2f}×"
-        print(f"| {row['model']} | {row['batch']} | {times} | {errors} |")
+        print(f"| {row['model']} | {row['precision']} | {row['batch']} | {times} | {errors} |")
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
     if failures:
