@@ -1,12 +1,13 @@
 """Another library, which treats streams and DLPack as PyTorch does. It runs on any driver."""
 
 import contextlib
+import ctypes
 import threading
 
 import numpy as np
 
 import firesteel as fs
-from firesteel.runtime import native
+from firesteel.runtime import dlpack, native
 from firesteel.runtime.cuda import driver
 
 
@@ -33,23 +34,25 @@ class Stream:
     def __exit__(self, *_):
         _current.stream = None
 
-    def _pinned(self, like):
-        memory = self.gpu.pinned(like.nbytes)
-        self._held.append(
-            array := native.array_at(memory.address, like.dtype, like.shape, None, memory)
-        )
+    def pinned(self, values):
+        """A copy that the GPU can reach."""
+        with self.gpu:
+            memory = self.gpu.pinned(values.nbytes)
+        array = native.array_at(memory.address, values.dtype, values.shape, None, memory)
+        array[...] = values
+        self._held.append(array)
         return array
 
     def fill(self, buffer, values):
         """It returns before the copy is made."""
+        source = native.address_of(self.pinned(values))
         with self.gpu:
-            (source := self._pinned(values))[...] = values
-            self.gpu.copy(buffer.address, native.address_of(source), values.nbytes, self.own.handle)
+            self.gpu.copy(buffer.address, source, values.nbytes, self.own.handle)
 
     def read(self, buffer):
         """It waits for this stream alone."""
+        result = self.pinned(np.zeros(buffer.shape, buffer.dtype))
         with self.gpu, self.gpu.on(self.own.handle):
-            result = self._pinned(buffer)
             self.gpu.copy(native.address_of(result), buffer.address, buffer.nbytes)
             self.gpu.wait()
         return np.array(result)
@@ -79,3 +82,35 @@ class Tensor:
                 (event := driver.Event(current.gpu)).record(current.own.handle)
                 event.hold_back(stream)
         return self.buffer.__dlpack__(stream=-1, max_version=max_version)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(ctypes.c_int64))
+def _export(tensor, result):
+    capsule = tensor.buffer.__dlpack__(stream=-1, max_version=(1, 0))
+    result[0] = dlpack._pointer(capsule, dlpack._VERSIONED)
+    _rename(capsule, _USED)
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))
+def _work_stream(kind, index, result):
+    result[0] = _current.stream.cuda_stream if _current.stream else 0
+    return 0
+
+
+_USED = b"used_dltensor_versioned"
+_rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_SetName", ctypes.pythonapi)
+)
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_TABLE = (ctypes.c_void_p * 7)(1)
+_TABLE[3], _TABLE[6] = (ctypes.cast(x, ctypes.c_void_p) for x in (_export, _work_stream))
+
+
+class QuickTensor(Tensor):
+    """It is lent through DLPack's C functions, which leave the ordering to the consumer."""
+
+    __dlpack_c_exchange_api__ = _capsule(_TABLE, dlpack._EXCHANGE, None)
+    __dlpack__ = None

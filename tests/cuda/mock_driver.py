@@ -20,7 +20,7 @@ MEMORY_BYTES = 1 << 30
 OUT_OF_MEMORY, NO_DEVICE, INVALID_DEVICE, NO_BINARY, NOT_READY = 2, 100, 101, 209, 600
 _LEGACY, _PER_THREAD = (0, 1), 2
 _PROCESSORS, _MAJOR, _MINOR = 16, 75, 76
-_MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9
+_MEMORY_TYPE, _DEVICE_ORDINAL, _RANGE_START, _RANGE_BYTES = 2, 9, 11, 12
 
 
 class Int(int):
@@ -179,7 +179,10 @@ class Driver:
         for attribute, result in zip(
             _array(attributes, count, c_int32), _array(results, count), strict=True
         ):
-            _put(result, values[attribute], c_int32)
+            if attribute in values:
+                _put(result, values[attribute], c_int32)
+            elif owner:
+                _put(result, {_RANGE_START: owner.address, _RANGE_BYTES: owner.size}[attribute])
 
     def cuMemcpyAsync(self, destination, source, size, stream):
         to_host, from_host = (on_host(x) == x for x in (destination, source))

@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 
 from firesteel.backends.cuda import toolchain
+from firesteel.runtime import dlpack
 from firesteel.runtime.cuda import driver
 from tests.cuda import interpreter
 from tests.cuda.mock_driver import Driver, Int
@@ -87,6 +88,7 @@ def _load():
 def _forget_gpus():
     driver.api.cache_clear()
     driver.gpu.cache_clear()
+    dlpack._device.cache_clear()
 
 
 @contextlib.contextmanager

@@ -106,6 +106,8 @@ def test_tensors_anywhere_refits_and_threads(gpu, is_real, exported):
         x, y = (fs.Buffer.at(whole.address + at, X.shape, X.dtype, gpu) for at in (first, second))
         x.write(X)
         assert c.run(x, out=[y])[0].numpy().tobytes() == wanted
+    x, y = map(foreign.Stream(gpu).pinned, (X, X * 0))
+    assert c.run(x, out=[y])[0].tobytes() == c.run(x)[0].tobytes() == wanted
     assert c.run(X[:0])[0].shape == (0, 16)
     c.call("fs_refit", c.engine, 1, (ctypes.c_char_p * 1)(b"w"), tensors([new := W.T.copy()]))
     inputs = [

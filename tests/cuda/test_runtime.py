@@ -5,15 +5,17 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import firesteel as fs
 from firesteel import graph, ops
-from firesteel.runtime.cuda import launches
+from firesteel.runtime.cuda import launches, staging
+from firesteel.runtime.cuda.graphs import Graph
 from tests import graphs, onnx_models
-from tests.cuda import engines
+from tests.cuda import engines, foreign
 from tests.graphs import random
 
 W = random(16, 16)
@@ -48,6 +50,51 @@ def test_one_graph_serves_a_shape_wherever_its_tensors_are(gpu):
         assert_layers(y, x.numpy())
     assert_layers(engine.run(random(3, 16))["y"], random(3, 16))
     assert len(replays(engine)) == 1
+
+
+def test_a_repeated_run_changes_only_the_launches_whose_tensors_moved(gpu):
+    engine, x = layers(), fs.Buffer.from_array(random(3, 16), gpu)
+    ys = [fs.Buffer((3, 16), "f", gpu) for _ in range(2)]
+    for _ in range(3):
+        engine.run(x, {"y": ys[0]})
+    with engine._placed().context() as context:
+        context.entry = None  # The plan would only queue the same launches again.
+    with mock.patch.object(Graph, "move", autospec=True, side_effect=Graph.move) as move:
+        for y in (ys[0], ys[1], ys[1], ys[0]):
+            y.write(np.zeros((3, 16), "f"))
+            assert_layers(engine.run(x, {"y": y})["y"], random(3, 16))
+    assert [call.args[1] for call in move.call_args_list] == [len(engine.program.launches) - 1] * 2
+
+
+def test_a_repeat_follows_its_workspace_and_its_random_seed(gpu):
+    engine, x = layers(), random(3, 16)
+    for _ in range(2):
+        workspace = fs.Buffer(engine.workspace_size([x.shape]), "uint8", gpu)
+        for given in (workspace, workspace, workspace, None, None):
+            assert_layers(engine.run(x, workspace=given)["y"], x)
+    model = onnx_models.parse("noise (float[3, 16] x) => (y) { y = RandomUniformLike(x) }")
+    noise = fs.build(model, target="cuda")
+    assert len({noise.run(x)["y"].tobytes() for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("has_stream", [False, True])
+def test_host_arrays_of_every_size_and_kind(gpu, is_real, monkeypatch, threads, has_stream):
+    """Small ones cross together, large ones in shares, and pinned ones with no copy on the host."""
+    if not is_real:
+        for name in ("_PIECE", "_LEAST_SHARE", "_LEAST_PINNED"):
+            monkeypatch.setattr(staging, name, 512)
+    traced = graphs.trace(lambda *given: [-x for x in given], *((x,) for x in "abcde"))
+    engine, large = fs.load(engines.build(traced), threads=threads), 1 << 21 if is_real else 700
+    theirs, stream = foreign.Stream(gpu), fs.Stream() if has_stream else None
+    for seed in range(2):
+        inputs = [random(n, seed=seed) for n in (3, large + 1, 0, large, 5)]
+        inputs[3], out = theirs.pinned(inputs[3]), {"y1": theirs.pinned(inputs[1])}
+        with mock.patch.object(gpu.gpu, "copy", wraps=gpu.gpu.copy) as copy:
+            outputs = engine.submit(inputs, out, stream=stream).result()
+        assert [x.tobytes() for x in outputs.values()] == [(-x).tobytes() for x in inputs]
+        reached = {address for call in copy.call_args_list for address in call.args[:2]}
+        assert {inputs[3].ctypes.data, out["y1"].ctypes.data} <= reached
 
 
 def test_the_cache_of_graphs_is_bounded(gpu, monkeypatch):

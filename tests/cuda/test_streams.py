@@ -10,6 +10,7 @@ import pytest
 
 import firesteel as fs
 from firesteel import graph, ops
+from firesteel.runtime.cuda import staging
 from tests import graphs, onnx_models
 from tests.cuda import engines, foreign, simulator
 from tests.cuda.test_runtime import W, assert_layers, layers
@@ -47,8 +48,9 @@ def test_copies_overlap_the_kernels_of_the_run_before(gpu, is_real, stalled):
     assert is_real or {"download", "tiledmatmul"} in overlaps
 
 
-@pytest.mark.parametrize("kind", ["host", "gpu", "strided", "unaligned", "list"])
-def test_a_run_reads_what_the_one_before_it_wrote(gpu, stalled, kind):
+@pytest.mark.parametrize("kind", ["host", "pinned", "gpu", "strided", "unaligned", "list"])
+def test_a_run_reads_what_the_one_before_it_wrote(gpu, stalled, monkeypatch, kind):
+    monkeypatch.setattr(staging, "_LEAST_PINNED", 1)
     engine, stream, whole = adder(), fs.Stream(), fs.Buffer(400, "f", gpu)
 
     def tensor(n):
@@ -56,6 +58,8 @@ def test_a_run_reads_what_the_one_before_it_wrote(gpu, stalled, kind):
             return fs.Buffer.at(
                 whole.address + 256 * n + 4 * (kind != "gpu"), X.shape, X.dtype, gpu
             )
+        if kind == "pinned":
+            return foreign.Stream(gpu).pinned(X * 0)
         return np.zeros((16, 3), "f").T if kind == "strided" else np.zeros_like(X)
 
     given = X
@@ -64,6 +68,17 @@ def test_a_run_reads_what_the_one_before_it_wrote(gpu, stalled, kind):
         given = list(y) if kind == "list" else y
     stalled.set()
     graphs.assert_same(np.asarray(future.result()["y0"]), X + 4)
+
+
+def test_the_later_of_two_runs_has_the_last_word_in_pinned_memory(gpu, stalled, monkeypatch):
+    """The GPU writes all of it by itself, and the host writes a small part at the run's end."""
+    monkeypatch.setattr(staging, "_LEAST_PINNED", X.nbytes)
+    engine, stream, y = adder(), fs.Stream(), foreign.Stream(gpu).pinned(X)
+    engine.submit(X[:1] + 5, {"y0": y[:1]}, stream=stream)
+    last = engine.submit(X, {"y0": y}, stream=stream)
+    assert not stream.upcoming(2)[1][1].is_sent
+    stalled.set()
+    graphs.assert_same(last.result()["y0"], X + 1)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -168,8 +183,9 @@ def test_a_finished_run_holds_nothing(gpu):
 
 
 @pytest.mark.parametrize("how", ["run", "no stream", "own stream", "other wrapped", "copy"])
-def test_a_tensor_is_awaited_on_the_callers_current_stream(gpu, how):
-    engine, x, y = adder(), foreign.Tensor(X.shape, gpu), foreign.Tensor(X.shape, gpu)
+@pytest.mark.parametrize("kind", [foreign.Tensor, foreign.QuickTensor])
+def test_a_tensor_is_awaited_on_the_callers_current_stream(gpu, how, kind):
+    engine, x, y = adder(), kind(X.shape, gpu), kind(X.shape, gpu)
     engine.run(X)
     stream = {"own stream": fs.Stream()}.get(how)
     stream = fs.Stream.wrap(foreign.Stream(gpu)) if how in ("other wrapped", "copy") else stream

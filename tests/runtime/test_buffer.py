@@ -1,5 +1,7 @@
+import ctypes
 import gc
 import pickle
+import struct
 import weakref
 
 import ml_dtypes
@@ -53,8 +55,19 @@ def test_dlpack_with_pytorch():
     half = x.bfloat16()
     back = torch.from_dlpack(fs.Buffer.from_dlpack(half))
     assert back.data_ptr() == half.data_ptr() and back.equal(half)
-    with pytest.raises(fs.InputError, match="gradient"):
-        mlp().run(x.requires_grad_())
+    storage = torch.multiprocessing.reductions.StorageWeakRef(out.untyped_storage())
+    shared, out = fs.Buffer.from_dlpack(out), None
+    assert not storage.expired()
+    del shared
+    assert storage.expired()
+    for bad, reason in [
+        (x.clone().requires_grad_(), "gradient"),
+        (x.cfloat().conj(), "conjugate"),
+        (x.to_sparse(), "cannot be read"),
+        (x.to("meta"), "cannot be read"),
+    ]:
+        with pytest.raises(fs.InputError, match=reason):
+            mlp().run(bad)
 
 
 def test_a_capsule_names_the_device_and_reads_no_memory():
@@ -66,7 +79,7 @@ def test_a_capsule_names_the_device_and_reads_no_memory():
 
     capsule = fs.Buffer.at(64, (2, 5), np.dtype("f4"), Gpu()).__dlpack__()
     tensor, _ = dlpack._open(capsule)
-    assert (tensor.data, tensor.device_type, tensor.device_index) == (64, 2, 3)
+    assert struct.unpack("Pii", ctypes.string_at(tensor, 16)) == (64, 2, 3)
 
 
 def test_what_a_buffer_refuses():

@@ -14,6 +14,7 @@ from firesteel import dtypes
 from firesteel.errors import InputError, OptionError, ShapeError
 from firesteel.runtime import dlpack, inputs, native
 from firesteel.runtime.device import KINDS, Device, chosen
+from firesteel.runtime.dlpack import View
 
 if TYPE_CHECKING:
     from firesteel.runtime.cuda.submission import Submission
@@ -24,6 +25,7 @@ class Buffer:
     """Row-major memory on a device. Engines read and write it with no copy."""
 
     writer: Submission | None = None  # The last run on a GPU that has yet to write it.
+    _array: np.ndarray | None = None  # `extent` makes it.
 
     def __init__(
         self, shape: Sequence[int] | int, dtype: DTypeLike, device: Device | str | None = None
@@ -39,14 +41,14 @@ class Buffer:
         place = chosen(device) or Device()
         address, owner = place.allocate(math.prod(sizes) * element.itemsize)
         try:
-            self._adopt(native.array_at(address, element, sizes, owner=owner), place)
+            extent(self._adopt(View(place, address, element, sizes, owner)))
         except ValueError as error:
             raise OptionError(f"a buffer cannot have shape {list(sizes)}: {error}") from None
 
-    def _adopt(self, array: np.ndarray, device: Device) -> Buffer:
-        self._array, self.device = array, device  # Off the CPU, the array must never be read.
-        self.address, self.shape, self.dtype = native.address_of(array), array.shape, array.dtype
-        self.nbytes, self.ndim = array.nbytes, array.ndim
+    def _adopt(self, view: View) -> Buffer:
+        self.device, self.address, self.dtype, self.shape, _, _, self.is_writable = view
+        self.nbytes, self.ndim = math.prod(self.shape) * self.dtype.itemsize, len(self.shape)
+        self._view = view
         return self
 
     @staticmethod
@@ -54,8 +56,8 @@ class Buffer:
         address: int, shape: Sequence[int], dtype: np.dtype, device: Device, owner: object = None
     ) -> Buffer:
         """Memory that exists already, and lasts as long as `owner` does."""
-        array = native.array_at(address, dtype, shape, owner=owner)
-        return Buffer.__new__(Buffer)._adopt(array, device)
+        view = View(device, address, dtype, tuple(map(operator.index, shape)), owner)
+        return Buffer.__new__(Buffer)._adopt(view)
 
     @staticmethod
     def from_array(array: Any, device: Device | str | None = None) -> Buffer:
@@ -68,11 +70,10 @@ class Buffer:
     @staticmethod
     def from_dlpack(tensor: Any) -> Buffer:
         """A buffer over the memory of a dense, writable tensor, with no copy."""
-        with inputs.reading("the tensor"):
-            borrowed = dlpack.borrow(tensor)
-        if not (borrowed.array.flags.c_contiguous and borrowed.array.flags.writeable):
+        view = _borrow(tensor, "the tensor")
+        if view.strides or not view.is_writable:
             raise InputError("a buffer can only share a tensor that is contiguous and writable")
-        return Buffer.__new__(Buffer)._adopt(borrowed.array, borrowed.device)
+        return Buffer.__new__(Buffer)._adopt(view)
 
     def __repr__(self) -> str:
         return f"<Buffer {self.dtype.name}{list(self.shape)} on {self.device.name}>"
@@ -97,7 +98,7 @@ class Buffer:
         if (writer := self.writer) is not None and (copy or stream != -1):
             writer.hold_back(None if copy else stream)
         source = Buffer.from_array(self, self.device) if copy else self
-        return dlpack.lend(source._array, self.device, max_version)
+        return dlpack.lend(extent(source), self.device, max_version)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -105,7 +106,7 @@ class Buffer:
     def numpy(self, *, copy: bool = False) -> np.ndarray:
         """The contents. On a CPU this is the buffer's own memory, unless `copy` is set."""
         if self.device.kind == "cpu":
-            return self._array.copy() if copy else self._array.view()
+            return extent(self).copy() if copy else extent(self).view()
         array = np.empty(self.shape, self.dtype)
         self.device.copy(native.address_of(array), self.address, self.nbytes)
         return array
@@ -113,7 +114,7 @@ class Buffer:
     def write(self, source: np.ndarray | Buffer) -> None:
         """Take the contents of a tensor that is known to fit."""
         if self.device.kind == "cpu":
-            self._array[...] = source
+            extent(self)[...] = source
         elif isinstance(source, Buffer) and source.device == self.device:
             self.device.copy(self.address, source.address, self.nbytes)
         else:
@@ -133,27 +134,42 @@ def as_tensor(value: Any, what: str) -> np.ndarray | Buffer:
     """An array if the value is in the host's memory, and otherwise a buffer. Neither is a copy."""
     if isinstance(value, Buffer):
         return value.numpy() if value.device.kind == "cpu" else value
-    with inputs.reading(what):
-        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        with inputs.reading(what):
             return np.asarray(value)
-        borrowed = dlpack.borrow(value)
-    if borrowed.device.kind == "cpu":
-        return borrowed.array
-    if not borrowed.array.flags.c_contiguous:
-        raise InputError(f"{what} is on {borrowed.device.name}, so it must be contiguous")
-    return Buffer.__new__(Buffer)._adopt(borrowed.array, borrowed.device)
+    view = _borrow(value, what)
+    if view.device.kind == "cpu":
+        return view.array()
+    if view.strides:
+        raise InputError(f"{what} is on {view.device.name}, so it must be contiguous")
+    return Buffer.__new__(Buffer)._adopt(view)
+
+
+def _borrow(value: Any, what: str) -> View:
+    try:
+        return dlpack.borrow(value)
+    except Exception:
+        with inputs.reading(what):  # Only now, as to enter it takes as long as the exchange.
+            raise
 
 
 def as_destination(value: Any, what: str) -> np.ndarray | Buffer:
-    tensor = as_tensor(value, what) if hasattr(value, "__dlpack__") else None
-    if tensor is None or not extent(tensor).flags.writeable:
-        raise InputError(f"{what} must be a writable array, a Buffer or a tensor with DLPack")
-    return tensor
+    if hasattr(value, "__dlpack__"):
+        tensor = as_tensor(value, what)
+        if tensor.is_writable if isinstance(tensor, Buffer) else tensor.flags.writeable:
+            return tensor
+    raise InputError(f"{what} must be a writable array, a Buffer or a tensor with DLPack")
 
 
 def extent(tensor: np.ndarray | Buffer) -> np.ndarray:
-    """An array with a tensor's address and layout, to ask about and not to read."""
-    return tensor._array if isinstance(tensor, Buffer) else tensor
+    """An array with a tensor's address and layout. Off the CPU, it must never be read."""
+    if not isinstance(tensor, Buffer):
+        return tensor
+    if tensor._array is None:
+        tensor._array = tensor._view.array()
+    return tensor._array
 
 
 def assign(destination: np.ndarray | Buffer, source: np.ndarray | Buffer) -> None:

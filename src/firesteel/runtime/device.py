@@ -111,6 +111,9 @@ class Device:
         """Wait until another library's tensor is ready. Returns keywords for its `__dlpack__`."""
         return {}
 
+    def follow(self, stream: int) -> None:
+        """The same, for a library that only tells which of this device's streams it works on."""
+
 
 def device_class(kind: str) -> type[Device]:
     module, name, _ = KINDS[kind]

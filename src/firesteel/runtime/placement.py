@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from firesteel.runtime.streams import Future
 
 Tensor = np.ndarray | Buffer
 Span = tuple[int, int]  # A tensor's first address, and the one after its last.
+_WORKSPACE = int(Run.WORKSPACE)  # To look up an enum's member is slow.
 
 
 def choose(image: Image, device: Device | None, insists: bool) -> tuple[Device, Program]:
@@ -75,18 +76,21 @@ class Placement:
         )
         self._idle = [self.module.new_context(operators)]
 
-    def _take_context(self) -> Context:
+    def take_context(self) -> Context:
         try:
             return self._idle.pop()
         except IndexError:
             pass
         return self.module.new_context(self.operators)
 
+    def give_back(self, context: Context) -> None:
+        self._idle.append(context)
+
     @contextmanager
     def context(self) -> Iterator[Context]:
-        context = self._take_context()
+        context = self.take_context()
         yield context
-        self._idle.append(context)
+        self.give_back(context)
 
     def run(
         self,
@@ -96,13 +100,13 @@ class Placement:
         future: Future[Any] | None = None,
     ) -> dict[str, Any]:
         """Run now, on the calling thread. Cancelling `future` stops it."""
-        tensors, context = self.tensors(inputs), self._take_context()
+        tensors, context = self.tensors(inputs), self.take_context()
         is_sound = False  # After Ctrl-C, which can come at any point, its state is not trusted.
         try:
             if future is not None:
                 future.watch(context.state)
             if self._has_objects or out is not None or workspace is not None or tracing.profiler:
-                outputs = self.run_with_options(context, tensors, out, workspace)
+                outputs = self._run_with_options(context, tensors, out, workspace)
             else:
                 context.run(tensors, results := _blank_results(context, tensors))
                 outputs = dict(zip(self._output_names, results))  # noqa: B905 (strict is slow)
@@ -134,51 +138,73 @@ class Placement:
         if conversions.is_boxed(spec):
             return conversions.as_array(value, spec)
         tensor = buffer.as_tensor(value, f"input {spec.name!r}")
-        is_in_place = isinstance(tensor, Buffer) and tensor.device == self.device
-        if is_in_place and tensor.dtype == spec.dtype:
+        if self.holds(tensor) and tensor.dtype == spec.dtype:
             conversions.check_rank(tensor.shape, spec)
             return tensor
         return conversions.as_array(tensor, spec)
 
-    def run_with_options(
+    def holds(self, tensor: Any) -> bool:
+        """Whether it is a buffer on this device."""
+        return isinstance(tensor, Buffer) and tensor.device.name == self.device.name
+
+    def _run_with_options(
         self, context: Context, tensors: list[Any], out: Mapping[str, Any] | None, workspace: Any
     ) -> dict[str, Any]:
         host = context.host
-        with ExitStack() as stack:
+        try:
             if self._has_objects:
-                stack.callback(host.objects.clear)
                 tensors = [host.to_handles(x) if x.dtype.hasobject else x for x in tensors]
-            destinations = self._destinations({} if out is None else out)
-            context.infer_shapes([x.shape for x in tensors])
-            taken = [*tensors, *destinations.values()]
-            if workspace is not None:
-                stack.callback(context.state.__setitem__, Run.WORKSPACE, 0)
-                held = self._workspace(workspace, context.state[Run.WORKSPACE_BYTES], taken)
-                context.state[Run.WORKSPACE] = native.address_of(held)
-            direct = self._in_place(context, tensors, destinations)
-            results = _blank_results(context, tensors, direct)
+            results, copies = self.prepare(context, tensors, out, workspace)
             if profiler := tracing.profiler:
-                stack.enter_context(profiler.watching(context))
-            context.run(tensors, results)
-            for n, spec in enumerate(self.outputs if self._has_objects else ()):
+                with profiler.watching(context):
+                    context.run(tensors, results)
+            else:
+                context.run(tensors, results)
+            for n, spec in enumerate(self.outputs) if self._has_objects else ():
                 if spec.dtype.hasobject:
                     results[n] = _unboxed(host.from_handles(results[n]))
-        copies = {n: x for n, x in destinations.items() if x is not results[n]}
-        for n, destination in copies.items():
-            self._check_fit(n, destination, results[n].shape)
-        for n, destination in copies.items():
-            buffer.assign(destination, results[n])
-        return {**dict(zip(self._output_names, results, strict=True)), **(out or {})}
+        finally:
+            context.state[_WORKSPACE] = 0
+            host.objects.clear()
+        if copies:
+            for n, destination in copies.items():
+                self._check_fit(n, destination, results[n].shape)
+            for n, destination in copies.items():
+                buffer.assign(destination, results[n])
+        return self.named(results, out)
 
-    def writes_in_place(self, context: Context, tensors: list[Any], out: Mapping[str, Any]) -> bool:
-        """Whether no tensor of `out` would get a copy after the run."""
-        destinations = self._destinations(out)
-        context.infer_shapes([x.shape for x in tensors])
-        direct = self._in_place(context, tensors, destinations)
-        return len(direct) == len(destinations)
+    def named(self, results: Sequence[Any], out: Mapping[str, Any] | None) -> dict[str, Any]:
+        outputs = dict(zip(self._output_names, results))  # noqa: B905 (strict is slow)
+        outputs.update(out or ())
+        return outputs
+
+    def prepare(
+        self, context: Context, tensors: list[Any], out: Mapping[str, Any] | None, workspace: Any
+    ) -> tuple[list[Any], dict[int, Tensor]]:
+        """The tensors for kernels to write, and the destinations that are not among them, and so
+        need a copy afterwards. A workspace stays in the context's state until it is cleared."""
+        destinations = {} if out is None else self._destinations(out)
+        shapes = context.infer_shapes([x.shape for x in tensors])
+        if workspace is not None:
+            size, taken = context.state[Run.WORKSPACE_BYTES], [*tensors, *destinations.values()]
+            context.state[_WORKSPACE] = native.address_of(self._workspace(workspace, size, taken))
+        read = list(map(_span, tensors))
+        for n, k in context.program.updates:
+            if n in destinations and read[k] == _span(destinations[n]):
+                read[k] = 0, 0  # The plan reads it only before it writes that output.
+        shared = _shared([*read, *map(_span, destinations.values())])
+        results: list[Any] = []
+        for n, shape in enumerate(shapes):
+            if shape is None:
+                results.append(None)
+            elif n in destinations and self._is_direct(n, destinations[n], shape, shared):
+                results.append(destinations.pop(n))
+            else:
+                results.append(context.blank_output(n, shape))
+        return results, destinations
 
     def _destinations(self, out: Mapping[str, Any]) -> dict[int, Tensor]:
-        if not isinstance(out, Mapping):
+        if not isinstance(out, (dict, Mapping)):  # The first is far quicker to find.
             raise InputError(f"`out` must map output names to arrays, not be {type(out).__name__}")
         found = {}
         for name, value in out.items():
@@ -198,36 +224,19 @@ class Placement:
                 f"but must be {spec.dtype.name}{list(shape)}"
             )
 
-    def _in_place(
-        self, context: Context, tensors: Sequence[Tensor], destinations: Mapping[int, Tensor]
-    ) -> dict[int, Tensor]:
-        """The destinations that kernels can write directly. The others get a copy afterwards."""
-        written, read = {n: _span(x) for n, x in destinations.items()}, dict(enumerate(tensors))
-        for n, k in context.program.updates:
-            if k in read and n in written:
-                if read[k] is destinations[n] or _span(read[k]) == written[n]:
-                    del read[k]  # The plan reads it only before it writes that output.
-        shared = _shared([*map(_span, read.values()), *written.values()])
-        direct = {}
-        for n, tensor in destinations.items():
-            if (shape := context.output_shapes[n]) is not None:
-                self._check_fit(n, tensor, shape)
-                if isinstance(tensor, Buffer):
-                    is_plain = tensor.device == self.device
-                else:
-                    is_plain = tensor.flags.c_contiguous and not tensor.dtype.hasobject
-                if is_plain and written[n] not in shared:
-                    direct[n] = tensor
-        return direct
+    def _is_direct(self, n: int, tensor: Tensor, shape: Sequence[int], shared: set[Span]) -> bool:
+        """Whether kernels can write a destination, which must fit."""
+        self._check_fit(n, tensor, shape)
+        if shared and _span(tensor) in shared:
+            return False
+        if isinstance(tensor, Buffer):
+            return self.holds(tensor)
+        return tensor.flags.c_contiguous and not tensor.dtype.hasobject
 
     def _workspace(self, given: Any, size: int, taken: Sequence[Tensor]) -> np.ndarray:
         tensor = buffer.as_destination(given, "the workspace")
         held = buffer.extent(tensor)
-        is_near = (
-            tensor.device == self.device
-            if isinstance(tensor, Buffer)
-            else self.device.kind == "cpu"
-        )
+        is_near = self.holds(tensor) if isinstance(tensor, Buffer) else self.device.kind == "cpu"
         if not is_near or not held.flags.c_contiguous or held.dtype.hasobject:
             raise InputError(f"the workspace must be contiguous memory on {self.device.name}")
         if held.nbytes < size:
@@ -258,25 +267,21 @@ class Placement:
         return shape
 
 
-def _blank_results(
-    context: Context, tensors: list[Any], given: Mapping[int, Tensor] | None = None
-) -> list[Any]:
+def _blank_results(context: Context, tensors: list[Any]) -> list[Any]:
     """A tensor for each output, or None where data decides its shape."""
     results: list[Any] = []
     for n, shape in enumerate(context.infer_shapes([x.shape for x in tensors])):
-        if given and n in given:
-            results.append(given[n])
-        else:
-            results.append(None if shape is None else context.blank_output(n, shape))
+        results.append(None if shape is None else context.blank_output(n, shape))
     return results
 
 
 def _span(tensor: Tensor) -> Span:
-    array = buffer.extent(tensor)
-    if not array.flags.c_contiguous:
-        return np.lib.array_utils.byte_bounds(array)
-    start = native.address_of(array)
-    return start, start + array.nbytes
+    if isinstance(tensor, Buffer):
+        return tensor.address, tensor.address + tensor.nbytes
+    if not tensor.flags.c_contiguous:
+        return np.lib.array_utils.byte_bounds(tensor)
+    start = native.address_of(tensor)
+    return start, start + tensor.nbytes
 
 
 def _shared(spans: Sequence[Span]) -> set[Span]:

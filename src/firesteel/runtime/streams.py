@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from firesteel.errors import OptionError
+from firesteel.errors import LimitError, OptionError
 from firesteel.format.abi import Run
 from firesteel.runtime import cores, tracing
 from firesteel.runtime.device import Device, chosen
@@ -295,6 +295,11 @@ def perform(stream: Stream | None, name: str, work: Callable[[], _T]) -> Future[
     return future
 
 
+def start(work: Callable[[], _T]) -> Future[_T]:
+    """Have another thread do some work, unless the caller asks for its result first."""
+    return Stream("no stream").enqueue(Future(), "", work)
+
+
 _Job = tuple[Future[Any], str, Callable[[], Any], Future[Any] | None]
 
 
@@ -310,13 +315,20 @@ class _Dispatcher:
     def add(self, stream: Stream, job: _Job) -> None:
         with self.lock:
             if self.threads < self.limit and self.threads < len(self.active) + (not stream._jobs):
-                own = (cores.available(),)
-                threading.Thread(None, self._serve, "firesteel streams", own, daemon=True).start()
-                self.threads += 1
+                self._add_thread()
             if not stream._jobs:
                 self.ready.put(stream)
                 self.active.add(stream)
             stream._jobs.append(job)  # Last, so that Ctrl-C never leaves a job with no turn.
+
+    def _add_thread(self) -> None:
+        own = (cores.available(),)
+        try:
+            threading.Thread(None, self._serve, "firesteel streams", own, daemon=True).start()
+            self.threads += 1
+        except RuntimeError as error:  # As at exit, when queued work still has to be finished.
+            if not self.threads:
+                raise LimitError(f"the system refused to start a thread: {error}") from None
 
     def _serve(self, own_cores: frozenset[int]) -> None:
         os.sched_setaffinity(0, own_cores)  # Its maker may have been bound to a few of them.

@@ -51,7 +51,7 @@ static fs_status read_back(worker *own, word destination, word source, word byte
 static fs_status finish_run(worker *own) {
     for (int n = fs_input_count(own->engine); n < own->tensor_count; n++) {
         const placed *each = own->tensors + n;
-        word destination = each->is_on_host ? own->pinned.address + each->offset : each->given;
+        word destination = each->is_pageable ? own->pinned.address + each->offset : each->given;
         if (each->offset >= 0) TRY(copy(own, destination, own->addresses[n], each->bytes));
     }
     return own->is_deferred ? CHECKED(cuEventRecord(own->finished, own->stream)) : wait_for(own);
@@ -124,7 +124,7 @@ static word serve(word *state) {
 
 /* Find where each tensor is, and make room for those that kernels cannot use in place. */
 static fs_status place(worker *own, word *descriptor, int *has_host_tensors) {
-    word end = 0;
+    word end = 0, twinned = 0;
     for (int n = 0; n < own->tensor_count; n++) {
         const fs_spec *spec = own->engine->model->specs + n;
         placed *each = own->tensors + n;
@@ -133,25 +133,31 @@ static fs_status place(worker *own, word *descriptor, int *has_host_tensors) {
         own->addresses[n] = 0;
         if (each->bytes < 0) continue; /* Data decides its size, so it is in one of the blocks. */
         int type = 0, index = -1;
-        CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                                       CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-        if (each->bytes) {
-            CALL(cuPointerGetAttributes(2, asked, (void *[]){&type, &index}, each->given));
-            *has_host_tensors |= each->is_on_host = type != CU_MEMORYTYPE_DEVICE;
-        }
+        memory range = {0, 0};
+        CUpointer_attribute asked[] = {
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+        void *answers[] = {&type, &index, &range.address, &range.bytes};
+        if (each->bytes) CALL(cuPointerGetAttributes(4, asked, answers, each->given));
+        int is_on_host = each->bytes && type != CU_MEMORYTYPE_DEVICE;
+        int is_pinned = type == CU_MEMORYTYPE_HOST && range.address <= each->given &&
+                        each->given + each->bytes <= range.address + range.bytes;
+        *has_host_tensors |= is_on_host;
+        each->is_pageable = is_on_host && !is_pinned;
         own->addresses[n] = each->given;
-        if (each->is_on_host || index != own->engine->gpu->index || each->given % VECTOR_BYTES) {
+        if (is_on_host || index != own->engine->gpu->index || each->given % VECTOR_BYTES) {
             each->offset = end;
             end += aligned(each->bytes ? each->bytes : 1);
         }
+        if (each->is_pageable) twinned = end;
     }
     if (end) TRY(fs_internal_reserve(&own->staged, end, 0));
-    return *has_host_tensors ? fs_internal_reserve(&own->pinned, end, 1) : FS_OK;
+    return twinned ? fs_internal_reserve(&own->pinned, twinned, 1) : FS_OK;
 }
 
 static fs_status upload(worker *own, int n) {
     const placed *each = own->tensors + n;
-    if (!each->is_on_host) return copy(own, own->addresses[n], each->given, each->bytes);
+    if (!each->is_pageable) return copy(own, own->addresses[n], each->given, each->bytes);
     for (word at = 0; at < each->bytes; at += PIECE) {
         word bytes = each->bytes - at < PIECE ? each->bytes - at : PIECE;
         char *pinned = (char *)own->pinned.address + each->offset + at;
@@ -218,7 +224,7 @@ static fs_status execute(worker *own, word *state, request *asked) {
     for (int n = 0; n < own->tensor_count; n++) {
         const placed *each = own->tensors + n;
         if (each->bytes >= 0) each->descriptor[0] = each->given;
-        if (each->is_on_host && n >= fs_input_count(own->engine))
+        if (each->is_pageable && n >= fs_input_count(own->engine))
             memcpy((void *)each->given, (char *)own->pinned.address + each->offset, each->bytes);
     }
     asked->is_deferred = own->is_deferred;

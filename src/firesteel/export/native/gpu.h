@@ -27,7 +27,7 @@ typedef struct {
 /* An input or an output. The plan is given a token for it, so that a graph fits any address. */
 typedef struct {
     word *descriptor, given, bytes, offset; /* `offset` is -1 unless it is staged. */
-    int is_on_host;
+    int is_pageable; /* Then it crosses the bus from a pinned twin. */
 } placed;
 
 typedef struct replay replay;

@@ -44,6 +44,9 @@ typedef struct {
     X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)     \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                    \
     X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                 \
+    X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11)              \
+    X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12)                    \
+    X(CU_MEMORYTYPE_HOST, 1)                                  \
     X(CU_MEMORYTYPE_DEVICE, 2)                                \
     X(CU_MEMHOSTALLOC_DEVICEMAP, 2)                           \
     X(CU_EVENT_DISABLE_TIMING, 2)                             \

@@ -13,8 +13,8 @@ struct replay {
     replay *next;
     CUgraph graph;
     CUgraphExec ready;
-    word words, *queue, *addresses; /* These are what its tokens stand for, if it is current. */
-    int count, is_current;
+    word words, *queue, *addresses; /* These are what its tokens stand for, or all -1. */
+    int count;
     launch launches[];
 };
 
@@ -173,7 +173,7 @@ static fs_status build(worker *own, const word *queue, word words, int count) {
     if (!graph) return NO_MEMORY();
     graph->queue = memcpy(graph->launches + count, queue, words * sizeof(word));
     graph->addresses = memcpy(graph->queue + words, own->addresses, copied - words * sizeof(word));
-    graph->words = words, graph->count = count, graph->is_current = 1;
+    graph->words = words, graph->count = count;
     fs_status status = fill(own, graph);
     if (status) return fs_internal_drop_replays(&graph), status;
     graph->next = own->replays;
@@ -184,19 +184,25 @@ static fs_status build(worker *own, const word *queue, word words, int count) {
     return FS_OK;
 }
 
-/* Only the launches that touch an input or an output have to change. */
+static int has_moved(const worker *own, const replay *graph, const word *entry) {
+    for (int at = 1; at <= kernel_of(own, entry)->buffers; at++) {
+        word given = entry[ENTRY_ARGUMENTS + at];
+        if (given < 0 && resolve(own, given) != graph->addresses[token(given)]) return 1;
+    }
+    return 0;
+}
+
+/* Only the launches whose inputs or outputs have moved have to change. */
 static fs_status update(worker *own, replay *graph) {
     size_t bytes = own->tensor_count * sizeof(word);
-    if (graph->is_current && !memcmp(graph->addresses, own->addresses, bytes)) return FS_OK;
-    graph->is_current = 0;
+    if (!memcmp(graph->addresses, own->addresses, bytes)) return FS_OK;
     for (int n = 0; n < graph->count; n++) {
         const word *entry = graph->launches[n].entry;
-        int at = kernel_of(own, entry)->buffers;
-        while (at && entry[ENTRY_ARGUMENTS + at] >= 0) at--;
-        if (at) TRY(call(own, entry, change_node, graph, n));
+        fs_status status = FS_OK;
+        if (has_moved(own, graph, entry)) status = call(own, entry, change_node, graph, n);
+        if (status) return memset(graph->addresses, -1, bytes), status;
     }
     memcpy(graph->addresses, own->addresses, bytes);
-    graph->is_current = 1;
     return FS_OK;
 }
 

@@ -6,8 +6,7 @@ import ctypes
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from firesteel import dtypes, errors
@@ -19,6 +18,7 @@ from firesteel.format.manifest import Program
 from firesteel.format.memory import round_up
 from firesteel.runtime import native
 from firesteel.runtime.context import Context, Module
+from firesteel.runtime.cpu import CpuDevice
 from firesteel.runtime.cuda.cpu_kernels import CpuCode, CpuLauncher
 from firesteel.runtime.cuda.driver import Gpu, Memory
 from firesteel.runtime.cuda.launches import Kernels, Launcher, token
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 
 _FUNCTIONS = {name: cuda.TABLE_PREFIX + name for name in abi.TABLE if name != "call_host"}
 _FAILURE_WORDS = 1 + abi.MAX_DETAILS
-_USED, _REQUEST, _LOG, _CANCEL = int(Queue.USED), int(Queue.REQUEST), int(Run.LOG), int(Run.CANCEL)
+# To look up an enum's member is slow.
+_USED, _REQUEST = int(Queue.USED), int(Queue.REQUEST)
+_LOG, _CANCEL, _WORKSPACE = int(Run.LOG), int(Run.CANCEL), int(Run.WORKSPACE)
 
 
 class CudaModule(Module):
@@ -55,7 +57,7 @@ class CudaModule(Module):
                 addresses.append(at)
                 at += size
             gpu.wait()
-        self.cpu_code = None
+        self.cpu_code, self.copying_threads = None, threads or CpuDevice().usable_threads()
         if on_cpu:
             entries = {n: library.address(name) for n, name in on_cpu.items()}
             originals = {
@@ -79,29 +81,22 @@ class CudaContext(Context):
         self._serve = native.Callback(self.server.serve, errors.DeviceError.code)
         self.server.queue[Queue.SERVE] = self._serve.address
         self._starts = self.input_starts + self.output_starts
+        self._may_repeat = module.order.is_direct and not module.program.uses_seed
+        self._last_case: object = None  # All that the queues in `server.sent` depend on.
         if module.cpu_code:
             weakref.finalize(self, module.cpu_code.free_scratch, self.blocks).atexit = False
 
     def execute(self, inputs: Sequence[Any], results: Sequence[Any]) -> int:
         server, state = self.server, self.state
-        if state[Run.WORKSPACE] % VECTOR_BYTES:
+        if state[_WORKSPACE] % VECTOR_BYTES:
             raise errors.InputError(
                 f"a workspace on a GPU must start at a multiple of {VECTOR_BYTES}"
             )
         is_whole = False
         with self.gpu:
             try:
-                server.launcher.addresses = addresses = server.staging.upload(inputs, results)
-                for n, start in enumerate(self._starts):
-                    # A Python operator reads the descriptors, and needs real addresses in them.
-                    self.tensors[start] = addresses[n] if server.calls_host else token(n)
-                for output, given in self.program.updates:  # The plan compares their addresses.
-                    if addresses[len(inputs) + output] == addresses[given]:
-                        self.tensors[self.output_starts[output]] = self.tensors[self._starts[given]]
-                status = self.entry(self.address)
-                if status == 0 and server.calls_host:
-                    server.staging.start_downloads()
-                    self.gpu.wait()
+                server.launcher.addresses = server.staging.upload(inputs, results)
+                status = self._send(server.launcher.addresses, len(inputs))
                 is_whole = status == 0
             finally:
                 if not is_whole:
@@ -114,12 +109,35 @@ class CudaContext(Context):
             raise self._callback.take_error() or raised  # Ctrl-C in a CPU kernel cancels the run.
         return status
 
-    @contextmanager
-    def queueing(self, channel: Channel) -> Iterator[None]:
-        """A run of a direct plan returns once it is queued, and `finish` waits for it."""
+    def _send(self, addresses: Sequence[int], inputs: int) -> int:
+        """Run the plan, unless it would only queue what it did the last time."""
+        server, in_place = self.server, []
+        for output, given in self.program.updates:
+            if addresses[inputs + output] == addresses[given]:
+                in_place.append((output, given))
+        case = self.shapes, in_place, self.state[_WORKSPACE], self.state[_LOG]
+        if case == self._last_case:
+            server.repeat()
+            return 0
+        self._last_case, server.sent = None, [] if self._may_repeat else None
+        for n, start in enumerate(self._starts):
+            # A Python operator reads the descriptors, and needs real addresses in them.
+            self.tensors[start] = addresses[n] if server.calls_host else token(n)
+        for output, given in in_place:  # The plan compares their addresses.
+            self.tensors[self.output_starts[output]] = self.tensors[self._starts[given]]
+        status = self.entry(self.address)
+        if status == 0 and server.calls_host:
+            server.staging.start_downloads()
+            self.gpu.wait()
+        if status == 0 and server.sent is not None:
+            self._last_case = case
+        return status
+
+    def start(self, channel: Channel, inputs: Sequence[Any], results: list[Any]) -> None:
+        """`run`, for a direct plan. It returns once that is queued, and `finish` waits for it."""
         self.server.staging.channel = channel
         try:
-            yield
+            self.run(inputs, results)
         finally:
             self.server.staging.channel = None
 
@@ -141,7 +159,10 @@ class _Server:
     def __init__(self, module: CudaModule, state: Any, blocks: Any, host: Host) -> None:
         self.gpu, self.state, self.blocks, self.host = module.code.gpu, state, blocks, host
         self.failures, self.calls_host = module.program.failures, bool(module.program.host_calls)
-        self.launcher, self.staging = Launcher(module.code, module.order), Staging(self.gpu)
+        self.launcher = Launcher(module.code, module.order)
+        self.staging = Staging(self.gpu, module.copying_threads)
+        # The queues of this run so far, or None once they would not do for another.
+        self.sent: list[bytes] | None = None
         self._on_cpu = module.cpu_code and CpuLauncher(module.cpu_code, self.gpu, state)
         self.queue = (ctypes.c_int64 * QUEUE_WORDS)()
         self._entries = ctypes.addressof(self.queue) + 8 * Queue.ENTRIES
@@ -167,14 +188,23 @@ class _Server:
             self._wait()
             ctypes.memmove(destination, landing, size)
         elif request == Request.SYNCHRONIZE:
-            if not self.calls_host:  # Then this is the end of the run.
-                self.staging.start_downloads()
-            if not self.staging.channel:
-                self._wait()
+            self._synchronize()
         elif request == Request.LAUNCH_ON_CPU and self._on_cpu:
             site, number, arguments = operands
             kernel = self.launcher.kernels.kernels[number]
             self._on_cpu.launch(site, number, kernel, arguments, self.launcher.resolve, self._wait)
+
+    def repeat(self) -> None:
+        self._check_cancel()
+        for queue in self.sent or ():
+            self.launcher.send(queue)
+        self._synchronize()
+
+    def _synchronize(self) -> None:
+        if not self.calls_host:  # Then this is the end of the run.
+            self.staging.start_downloads()
+        if not self.staging.channel:
+            self._wait()
 
     def abandon(self) -> None:
         """Leave nothing behind of a run that failed. The caller may free its tensors next."""
@@ -182,15 +212,21 @@ class _Server:
         self.gpu.wait()
         self._failure[0] = 0
 
-    def _flush(self) -> None:
+    def _check_cancel(self) -> None:
         if self.state[_CANCEL]:
             raise errors.CancelledError("the run was cancelled")
+
+    def _flush(self) -> None:
+        self._check_cancel()
         if used := self.queue[_USED]:
             queue, self.queue[_USED] = ctypes.string_at(self._entries, 8 * used), 0
             if self.state[_LOG]:
+                self.sent = None
                 self._log(self.launcher.time(queue))
             else:
                 self.launcher.send(queue)
+                if self.sent is not None:
+                    self.sent.append(queue)
 
     def _wait(self) -> None:
         self.gpu.wait()
@@ -203,6 +239,7 @@ class _Server:
             raise self.failures[number - 1].exception(self._failure[1:])
 
     def _allocate(self, block: int, size: int, keep: int) -> None:
+        self.sent = None  # They may point into the block.
         if not self.staging.channel:  # A direct plan has yet to use the block.
             self._wait()
         old = self._blocks.get(block) if keep else None

@@ -64,7 +64,15 @@ class CudaDevice(Device):
             self.gpu.wait()
 
     def await_producer(self, tensor: Any) -> dict[str, Any]:
-        """The producer makes our stream wait for its work. PyTorch refuses to do that for a
-        thread's own default stream, which instead waits for the legacy one."""
+        return {"stream": self._consumer()}
+
+    def follow(self, stream: int) -> None:
+        if (theirs := stream or driver.LEGACY_STREAM) != (ours := self._consumer()):
+            with self.gpu:
+                self.gpu.order(theirs, ours)
+
+    def _consumer(self) -> int:
+        """The stream that must wait for a producer. Every thread's own default stream waits for the
+        legacy one, and a submitted run may be on any thread."""
         stream = int(self.gpu.current.stream)
-        return {"stream": driver.LEGACY_STREAM if stream == driver.THREAD_STREAM else stream}
+        return driver.LEGACY_STREAM if stream == driver.THREAD_STREAM else stream

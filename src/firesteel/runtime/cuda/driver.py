@@ -19,12 +19,15 @@ from typing import Any
 from firesteel import extras
 from firesteel.errors import DeviceError, Error, MissingExtraError, OutOfMemoryError, TargetError
 from firesteel.format import cuda
-from firesteel.format.cuda import OLDEST_DRIVER, TensorMap, Variant
+from firesteel.format.cuda import OLDEST_DRIVER, Variant
 from firesteel.format.memory import round_up
+from firesteel.runtime import native
 
 LEGACY_STREAM, THREAD_STREAM = 1, 2
 _DEFAULT_SHARED_BYTES = 48 << 10
 _NON_BLOCKING, _UNTIMED = 1, 2
+_MEMORY_TYPE, _RANGE_START, _RANGE_BYTES, _HOST_MEMORY = 2, 11, 12, 1
+_INT, _WORD = ctypes.c_int, ctypes.c_void_p
 _MAP_BYTES = 128  # The size of a tensor map, and its alignment.
 
 
@@ -40,7 +43,8 @@ def api() -> Any:
         raise DeviceError("there is no NVIDIA driver on this machine") from error
     if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
         raise DeviceError("the NVIDIA driver finds no GPU that this process may use")
-    checked((status,))
+    if status:
+        raise _error(status, driver)
     if (version := checked(driver.cuDriverGetVersion())) < OLDEST_DRIVER:
         raise DeviceError(
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}. "
@@ -50,19 +54,21 @@ def api() -> Any:
 
 
 @functools.cache
-def _map_encoder() -> Any:
-    """cuda-bindings' own puts the map in a Python object, without the alignment that it needs."""
-    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
+def _plain(name: str, *parameters: Any) -> Any:
+    """A call that never waits, made without cuda-bindings. It keeps the GIL, as to hand that to
+    another thread and get it back takes many times as long as the call."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *parameters)((name, ctypes.CDLL("libcuda.so.1")))
 
 
 def checked(answer: Sequence[Any]) -> Any:
     """What a call returned after its status."""
     if answer[0]:
-        raise _error(answer[0].name.removeprefix("CUDA_ERROR_"))
+        raise _error(answer[0])
     return answer[1] if len(answer) == 2 else answer[1:]
 
 
-def _error(name: str) -> Error:
+def _error(status: int, driver: Any = None) -> Error:
+    name = (driver or api()).CUresult(status).name.removeprefix("CUDA_ERROR_")
     if name == "OUT_OF_MEMORY":
         return OutOfMemoryError("the GPU is out of memory")
     if name in ("NO_BINARY_FOR_GPU", "UNSUPPORTED_PTX_VERSION"):
@@ -110,6 +116,8 @@ class Stream:
 
 
 class _Current(threading.local):
+    event: Event | None = None
+
     def __init__(self, stream: Any) -> None:
         self.stream = stream
 
@@ -125,21 +133,23 @@ class Gpu:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         self.current = _Current(self.api.CUstream(THREAD_STREAM))
+        self._push, self._pop = (_plain(f"cuCtx{x}Current_v2", _WORD) for x in ("Push", "Pop"))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return checked(self.api.cuDeviceGetAttribute(attribute, self._device))
 
     @functools.cached_property
-    def _context(self) -> Any:
-        return checked(self.api.cuDevicePrimaryCtxRetain(self._device))
+    def _context(self) -> int:
+        return int(checked(self.api.cuDevicePrimaryCtxRetain(self._device)))
 
     def __enter__(self) -> Gpu:
-        checked(self.api.cuCtxPushCurrent(self._context))
+        if status := self._push(self._context):
+            raise _error(status)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.api.cuCtxPopCurrent()
+        self._pop(None)
 
     @contextmanager
     def on(self, stream: Any) -> Iterator[None]:
@@ -153,9 +163,9 @@ class Gpu:
     def frees(self, owner: Any, destroy: Callable[[Any], Any], handle: Any) -> Any:
         def free() -> None:
             # Nothing can be done about a failure here, as in a forked child.
-            if not self.api.cuCtxPushCurrent(self._context)[0]:
+            if not self._push(self._context):
                 destroy(handle)
-                self.api.cuCtxPopCurrent()
+                self._pop(None)
 
         weakref.finalize(owner, free).atexit = False
         return owner
@@ -180,6 +190,16 @@ class Gpu:
         address = checked(self.api.cuMemHostAlloc(max(size, 1), self.api.CU_MEMHOSTALLOC_DEVICEMAP))
         return self.frees(Memory(int(address), size), self.api.cuMemFreeHost, address)
 
+    def is_pinned(self, address: int, size: int) -> bool:
+        """Whether all of some host memory is pinned, by any library."""
+        found = (ctypes.c_int64 * 3)()
+        places = (_WORD * 3)(*range(ctypes.addressof(found), ctypes.addressof(found) + 24, 8))
+        asked = (_INT * 3)(_MEMORY_TYPE, _RANGE_START, _RANGE_BYTES)
+        ask = _plain("cuPointerGetAttributes", _INT, _WORD, _WORD, _WORD)
+        status = ask(3, asked, places, address)
+        kind, start, length = found
+        return not status and kind == _HOST_MEMORY and start <= address <= start + length - size
+
     def copy(self, destination: int, source: int, size: int, stream: Any = None) -> None:
         if size:
             stream = self.current.stream if stream is None else stream
@@ -201,55 +221,20 @@ class Gpu:
             checked(api.cuFuncSetAttribute(handle, limit, variant.shared_bytes))
         return self.frees(Function(variant, handle), api.cuModuleUnload, module)
 
-    def parameters(self, call: Call) -> tuple[Any, list[Any]]:
-        """The address of each parameter, and what holds them. A 32-bit one is a word's low half."""
-        variant, arguments = call.function.variant, call.arguments
-        held: list[Any] = []
-        addresses: list[int] = []
-
-        def add(*values: int) -> None:
-            held.append(words := (ctypes.c_int64 * len(values))(*values))
-            first = ctypes.addressof(words)
-            addresses.extend(range(first, first + 8 * len(values), 8))
-
-        for described in variant.maps:
-            held.append(room := (ctypes.c_char * (2 * _MAP_BYTES))())
-            addresses.append(round_up(ctypes.addressof(room), _MAP_BYTES))
-            self._encode(described, arguments, addresses[-1])
-            add(*(arguments[n] for n in described.arguments[2:]), 1)
-        # Triton adds two pointers to scratch memory of its own, which these kernels do not use.
-        add(*(arguments[n] for n in variant.parameters), 0, 0)
-        return (ctypes.c_int64 * len(addresses))(*addresses), held
-
-    def _encode(self, described: TensorMap, arguments: Sequence[int], result: int) -> None:
-        api, size = self.api, described.element_bytes
-        address, offset, rows, columns, stride = (arguments[n] for n in described.arguments)
-        status = _map_encoder()(
-            ctypes.c_void_p(result),
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}").value,
-            2,
-            ctypes.c_void_p(address + size * offset),
-            (ctypes.c_uint64 * 2)(columns, rows),
-            (ctypes.c_uint64 * 1)(size * stride),
-            (ctypes.c_uint32 * 2)(*reversed(described.box)),
-            (ctypes.c_uint32 * 2)(1, 1),
-            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
-            described.swizzle,
-            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
-            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
-        )
-        checked((api.CUresult(status),))
-
     def launch(self, call: Call) -> None:
-        addresses, _held = self.parameters(call)
-        variant = call.function.variant
+        variant, parameters = call.function.variant, Parameters(call)
         shape = call.tasks, 1, 1, variant.threads, 1, 1, variant.shared_bytes
-        parameters = ctypes.addressof(addresses)
         checked(
             self.api.cuLaunchKernel(
-                call.function.handle, *shape, self.current.stream, parameters, 0
+                call.function.handle, *shape, self.current.stream, parameters.address, 0
             )
         )
+
+    def order(self, first: Any, second: Any) -> None:
+        """Have the later work of the second stream follow all that is on the first."""
+        event = self.current.event = self.current.event or Event(self)
+        event.record(first)
+        event.hold_back(second)
 
     def stream(self, is_blocking: bool) -> Stream:
         """Work on a blocking stream follows the legacy default stream's, and the reverse."""
@@ -257,10 +242,62 @@ class Gpu:
         return self.frees(Stream(handle), self.api.cuStreamDestroy, handle)
 
     def owns(self, stream: Any) -> bool:
-        return int(checked(self.api.cuStreamGetCtx(stream))) == int(self._context)
+        return int(checked(self.api.cuStreamGetCtx(stream))) == self._context
 
     def is_capturing(self, stream: Any) -> bool:
         return bool(checked(self.api.cuStreamIsCapturing(stream)))
+
+
+class Parameters:
+    """A call's arguments, as Triton's launcher lays them out. A 32-bit one is a word's low half.
+
+    It must be made and changed inside `with gpu`.
+    """
+
+    def __init__(self, call: Call) -> None:
+        variant = call.function.variant
+        self._maps, self._words = variant.maps, native.words([*call.arguments, 0, 1])
+        self._room = (ctypes.c_char * (_MAP_BYTES * (len(variant.maps) + 1)))()
+        self._first_map = round_up(ctypes.addressof(self._room), _MAP_BYTES)
+        start = ctypes.addressof(self._words)
+        *places, zero, one = range(start, start + ctypes.sizeof(self._words), 8)
+        addresses = []
+        for n, described in enumerate(variant.maps):
+            addresses += [self._encode(n), *(places[k] for k in described.arguments[2:]), one]
+        # Triton adds two pointers to scratch memory of its own, which these kernels do not use.
+        addresses += [*(places[k] for k in variant.parameters), zero, zero]
+        self._addresses = native.words(addresses)
+        self.address = ctypes.addressof(self._addresses)
+
+    def move(self, argument: int, address: int) -> None:
+        """Put a buffer somewhere else."""
+        self._words[argument] = address
+        for n, described in enumerate(self._maps):
+            if described.arguments[0] == argument:
+                self._encode(n)
+
+    def _encode(self, n: int) -> int:
+        """cuda-bindings would put the map in a Python object, without the alignment it needs."""
+        described, result = self._maps[n], self._first_map + n * _MAP_BYTES
+        size, driver = described.element_bytes, api()
+        address, offset, rows, columns, stride = (self._words[k] for k in described.arguments)
+        encode = _plain("cuTensorMapEncodeTiled", _WORD, _INT, _INT, *[_WORD] * 5, *[_INT] * 4)
+        if status := encode(
+            result,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}").value,
+            2,
+            address + size * offset,
+            (ctypes.c_uint64 * 2)(columns, rows),
+            (ctypes.c_uint64 * 1)(size * stride),
+            (ctypes.c_uint32 * 2)(*reversed(described.box)),
+            (ctypes.c_uint32 * 2)(1, 1),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+            described.swizzle,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
+        ):
+            raise _error(status)
+        return result
 
 
 class Event:

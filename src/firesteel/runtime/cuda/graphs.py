@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from firesteel.runtime.cuda.driver import Call, Event, Gpu, checked
+from firesteel.runtime.cuda.driver import Call, Event, Gpu, Parameters, checked
 
 
 class Graph:
@@ -28,7 +27,8 @@ class Graph:
         self._gpu, self._api = gpu, (api := gpu.api)
         graph = checked(api.cuGraphCreate(0))
         gpu.frees(self, api.cuGraphDestroy, graph)
-        self._functions = [call.function for call in calls]
+        self._calls = calls
+        self._moved: dict[int, tuple[Any, Parameters]] = {}
         self._nodes: list[Any] = []
         self._events: list[Event] = []
         early = api.CUgraphEdgeData()
@@ -57,18 +57,22 @@ class Graph:
         self._ready = checked(api.cuGraphInstantiate(graph, 0))
         gpu.frees(self, api.cuGraphExecDestroy, self._ready)
 
-    def _settings(self, call: Call) -> tuple[Any, Any]:
-        addresses, held = self._gpu.parameters(call)
+    def _settings(self, call: Call) -> tuple[Any, Parameters]:
+        parameters = Parameters(call)
         settings, variant = self._api.CUDA_KERNEL_NODE_PARAMS(), call.function.variant
         settings.func, settings.sharedMemBytes = call.function.handle, variant.shared_bytes
         settings.gridDimX, settings.gridDimY, settings.gridDimZ = call.tasks, 1, 1
         settings.blockDimX, settings.blockDimY, settings.blockDimZ = variant.threads, 1, 1
-        settings.kernelParams = ctypes.addressof(addresses)
-        return settings, (addresses, held)
+        settings.kernelParams = parameters.address
+        return settings, parameters
 
-    def change(self, n: int, call: Call) -> None:
-        """Give one launch other arguments."""
-        settings, _held = self._settings(call)
+    def move(self, n: int, addresses: Mapping[int, int]) -> None:
+        """Give one launch other addresses, by the numbers of their arguments."""
+        if n not in self._moved:
+            self._moved[n] = self._settings(self._calls[n])
+        settings, parameters = self._moved[n]
+        for argument, address in addresses.items():
+            parameters.move(argument, address)
         checked(self._api.cuGraphExecKernelNodeSetParams(self._ready, self._nodes[n], settings))
 
     def launch(self) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import array
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from firesteel.format import cuda
@@ -51,13 +51,15 @@ class _Launch:
 @dataclass
 class _Replay:
     graph: Graph
-    external: Sequence[tuple[int, _Launch]]
+    # For each launch that has tokens: its number, and the tensor that each such argument is.
+    external: Sequence[tuple[int, Mapping[int, int]]]
     addresses: Sequence[int]
 
 
 class Launcher:
     def __init__(self, kernels: Kernels, order: Order) -> None:
         self.kernels, self.gpu, self.turns = kernels, kernels.gpu, order.turns
+        self._is_direct = order.is_direct
         self.addresses: Sequence[int] = ()  # What the tokens stand for in this run.
         self.replays: OrderedDict[bytes, _Replay] = OrderedDict()
         self._seen: set[int] = set()
@@ -69,7 +71,8 @@ class Launcher:
     def send(self, queue: bytes) -> None:
         if (replay := self.replays.get(queue)) is None:
             launches = self._read(queue)
-            if hash(queue) not in self._seen or len(launches) == 1:
+            # A lone launch between two waits would only crowd the graphs out of their cache.
+            if hash(queue) not in self._seen or (len(launches) == 1 and not self._is_direct):
                 if len(self._seen) == _MOST_SEEN:
                     self._seen.clear()
                 self._seen.add(hash(queue))
@@ -78,17 +81,26 @@ class Launcher:
                 return
             calls = list(map(self._call, launches))
             graph = Graph(self.gpu, calls, parents=self._parents(launches))
-            external = [pair for pair in enumerate(launches) if pair[1].tokens]
+            external = [
+                (n, {k: token(launch.arguments[k]) for k in launch.tokens})
+                for n, launch in enumerate(launches)
+                if launch.tokens
+            ]
             replay = self.replays[queue] = _Replay(graph, external, self.addresses)
             if len(self.replays) > MOST_GRAPHS:
                 self.replays.popitem(last=False)
         elif replay.addresses != self.addresses:
-            replay.addresses = ()
-            for n, launch in replay.external:
-                replay.graph.change(n, self._call(launch))
-            replay.addresses = self.addresses
+            self._update(replay)
         self.replays.move_to_end(queue)
         replay.graph.launch()
+
+    def _update(self, replay: _Replay) -> None:
+        new, old = self.addresses, replay.addresses
+        replay.addresses = [-1] * len(new)  # If this is stopped, the next run changes them all.
+        for n, tensors in replay.external:
+            if moved := {k: new[x] for k, x in tensors.items() if new[x] != old[x]}:
+                replay.graph.move(n, moved)
+        replay.addresses = new
 
     def time(self, queue: bytes) -> list[tuple[int, float, float]]:
         """Run launches one by one. Returns each one's site, and its start and end in seconds."""

@@ -33,17 +33,19 @@ class Job:
         self.channel, self.work = channel, work
         self.is_sent = self.has_turn = self.is_over = False
         self.failure: BaseException | None = None
-        self._ordered = threading.Event()
+        self._waiting: list[threading.Event] = []
 
     def enter(self, stream: Stream, future: Future[Any]) -> None:
         """It is about to join the stream's queue."""
-        self.stream, self.future, ordered = stream, future, self._ordered
-        future.add_done_callback(lambda _: ordered.set())
+        self.stream, self.future = stream, future
 
     def await_order(self) -> None:
         """Wait until it is on the CUDA stream, or over. An earlier job must not wait for that."""
-        if not self.stream.is_running_here():
-            self._ordered.wait()
+        if not (self.is_sent or self.stream.is_running_here()):
+            self._waiting.append(ordered := threading.Event())
+            self.future.add_done_callback(lambda _: ordered.set())
+            if not self.is_sent:  # The sender may have just missed it.
+                ordered.wait()
 
     def try_to_send(self, earlier: Sequence[Job]) -> bool:
         """A failure is kept for its own future, whichever thread meets it."""
@@ -55,8 +57,8 @@ class Job:
                 if not isinstance(error, Exception):
                     raise
             finally:
-                if self.is_sent:
-                    self._ordered.set()
+                for ordered in self._waiting if self.is_sent else ():
+                    ordered.set()
         return self.is_sent
 
     def send(self, earlier: Sequence[Job]) -> bool:
@@ -64,7 +66,7 @@ class Job:
         return False
 
     def may_write(self, tensor: Any) -> bool:
-        """Whether this, sent already, could still change a tensor that the host has to read."""
+        """Whether this, sent already, could still change a tensor that is not on this GPU."""
         return False
 
     def finish(self) -> Any:
