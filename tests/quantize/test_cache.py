@@ -47,8 +47,8 @@ def test_any_names_and_ranges_read_back_exactly(path, written):
     def facts(by_name):
         return {k: (x.low, x.high, list(x.smoothing), list(x.means)) for k, x in by_name.items()}
 
-    cache.write(path, "model", {"a": 1}, written)
-    settings, found = cache.read(path, "model", dict.fromkeys(written, WIDTH))
+    cache.write(path, model := cache.Fingerprint("model", "weights"), {"a": 1}, written)
+    settings, _, found = cache.read(path, model, dict.fromkeys(written, WIDTH))
     assert (settings, facts(found)) == ({"a": 1}, facts(written))
 
 
@@ -63,13 +63,14 @@ def works_or_is_refused(path, data):
     assert np.isfinite(graph.evaluate(narrow, [SAMPLES[0]["x"]])[0]).all()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*another release")
 @fuzzing.seeded(150)
 @given(st.data())
 def test_any_value_in_any_field(path, whole, choices):
     works_or_is_refused(path, json.dumps(fuzzing.changed(json.loads(whole), choices)).encode())
 
 
+@pytest.mark.filterwarnings("ignore:.*another release")
 @fuzzing.seeded(50)
 @given(st.data())
 def test_any_damage_to_the_bytes(path, whole, choices):

@@ -92,6 +92,17 @@ def test_other_settings_calibrate_again(cached, tmp_path):
     assert json.loads(path.read_text())["settings"]["method"] == "min-max"
 
 
+@pytest.mark.parametrize("dropped", ["", "weights"])
+def test_a_cache_serves_a_release_that_imports_the_model_otherwise(cached, tmp_path, dropped):
+    content = json.loads(cached[0].read_text())
+    changed = {key: x for key, x in content.items() if key != dropped} | {"model": "other"}
+    (path := tmp_path / "cache.json").write_text(json.dumps(changed))
+    with pytest.warns(UserWarning, match="another release"):
+        assert (errors(path) == cached[1]).all()
+    errors(fs.Calibrator(rows(), cache=path))
+    assert json.loads(path.read_text()) == content
+
+
 def test_a_cache_is_refused_for_other_weights(cached):
     other = chain()
     other.graph.initializer[2].raw_data = random(32, 32, seed=7).tobytes()

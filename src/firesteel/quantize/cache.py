@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,7 +13,7 @@ import xxhash
 from firesteel import dtypes
 from firesteel.errors import OptionError
 from firesteel.format import container
-from firesteel.graph import Graph
+from firesteel.graph import Graph, builder
 from firesteel.graph.primitives import View
 from firesteel.quantize import json_files
 from firesteel.quantize.int8 import Encoding
@@ -21,10 +21,18 @@ from firesteel.quantize.int8 import Encoding
 _FORMAT = "firesteel calibration 1"
 # Their products, and the inverses of those, are still normal float32 numbers.
 _LARGEST_END, MOST_SMOOTHING = 1e30, 1e7
+# A tensor this small may be a setting, such as a resize's scales, which an importer need not keep.
+_MOST_SETTINGS = 8
 
 
-def fingerprint(graph: Graph) -> str:
-    """A hash of a model's float arithmetic and constants. Its sizes are left out."""
+class Fingerprint(NamedTuple):
+    """Hashes of an imported model. Its sizes are left out."""
+
+    model: str  # Of its float arithmetic and constants, which another release may spell otherwise.
+    weights: str  # Of its weights as its file has them, which is the same in any release.
+
+
+def fingerprint(graph: Graph) -> Fingerprint:
     digest = xxhash.xxh3_128()
     for node in graph.walk():
         if any(dtypes.is_float(x.dtype) for x in node.outputs):
@@ -33,7 +41,10 @@ def fingerprint(graph: Graph) -> str:
             for x in node.inputs:
                 if x.data is not None and x.node is None and dtypes.is_float(x.dtype):
                     digest.update(x.data.tobytes())
-    return digest.hexdigest()
+    recipes = [x.recipe for node in graph.walk() for x in node.inputs if x.recipe]
+    arrays = (x.data for x in builder.weights_of(recipes) if x.data.size > _MOST_SETTINGS)
+    each = sorted({xxhash.xxh3_128_digest(array.tobytes()) for array in arrays})
+    return Fingerprint(digest.hexdigest(), xxhash.xxh3_128_hexdigest(b"".join(each)))
 
 
 def short(numbers: np.ndarray) -> np.ndarray:
@@ -43,7 +54,7 @@ def short(numbers: np.ndarray) -> np.ndarray:
 
 def write(
     path: str | os.PathLike[str],
-    model: str,
+    model: Fingerprint,
     settings: Mapping[str, Any],
     encodings: Mapping[str, Encoding],
 ) -> None:
@@ -56,20 +67,22 @@ def write(
         facts = {"layers": layers, "low": x.low, "high": x.high}
         lists = {"smoothing": x.smoothing.tolist(), "means": x.means.tolist()}
         entries.append(f"    {{\n{members(facts | lists, '      ')}\n    }}")
-    head = members({"format": _FORMAT, "model": model, "settings": settings}, "  ")
+    head = members({"format": _FORMAT, **model._asdict(), "settings": settings}, "  ")
     body = ",\n".join(entries)
     with container.replacing(path) as file:
         file.write(f'{{\n{head},\n  "activations": [\n{body}\n  ]\n}}\n'.encode())
 
 
 def read(
-    path: str | os.PathLike[str], model: str, channels: Mapping[str, int]
-) -> tuple[Any, dict[str, Encoding]]:
-    """The settings, and an encoding for each of these layers, whose inputs have these channels."""
+    path: str | os.PathLike[str], model: Fingerprint, channels: Mapping[str, int]
+) -> tuple[Any, bool, dict[str, Encoding]]:
+    """The settings, whether the model is known to be the very same, and an encoding for each of
+    these layers, whose inputs have these channels."""
     content, name = json_files.read(path), repr(os.fspath(path))
     if content.get("format") != _FORMAT or not isinstance(content.get("activations"), list):
         raise OptionError(f"{name} is not a calibration cache of the format {_FORMAT!r}")
-    if content.get("model") != model:
+    is_same = content.get("model") == model.model
+    if not is_same and content.get("weights", model.weights) != model.weights:
         raise OptionError(
             f"{name} was calibrated for another model, or other weights. Delete it, or name another"
         )
@@ -84,7 +97,7 @@ def read(
         encodings.update(dict.fromkeys(entry["layers"], encoding))
     if missing := [layer for layer in channels if layer not in encodings]:
         raise OptionError(f"{name} has no range for {missing[0]!r}. Delete it, and calibrate again")
-    return content.get("settings"), encodings
+    return content.get("settings"), is_same, encodings
 
 
 def _encoding(entry: Any, channels: Mapping[str, int]) -> Encoding:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -82,14 +83,22 @@ def activations(graph: Graph, readers: Sequence[Node], first: Sequence[Value] = 
     return prune(watched)
 
 
-def calibrate(graph: Graph, model: str, calibrator: Calibrator, host: Host) -> dict[str, Encoding]:
-    """The encoding of each product's activation, by its name. `model` is the fingerprint."""
+def calibrate(
+    graph: Graph, model: cache.Fingerprint, calibrator: Calibrator, host: Host
+) -> dict[str, Encoding]:
+    """The encoding of each product's activation, by its name."""
     groups, path = sites(graph), calibrator.cache
     if path is not None and (calibrator.data is None or os.access(path, os.F_OK)):
         channels = {n.source.name: _channels(n) for nodes in groups for n in nodes}
-        settings, encodings = cache.read(path, model, channels)
+        settings, is_same, encodings = cache.read(path, model, channels)
+        if calibrator.data is None and not is_same:
+            warnings.warn(
+                f"{os.fspath(path)!r} is from another release, or for a changed model. It is used, "
+                "but if the model has changed, delete it and calibrate again",
+                stacklevel=1,
+            )
         is_current = settings == calibrator.settings and isinstance(calibrator.method, str)
-        if calibrator.data is None or is_current:
+        if calibrator.data is None or (is_same and is_current):
             return encodings
     if calibrator.data is None:
         raise OptionError(
