@@ -59,7 +59,7 @@ async def triton_client(
     from tritonclient.http import aio
 
     tensors = [
-        aio.InferInput(name, list(x.shape), DATATYPES[x.dtype]).set_data_from_numpy(x, binary)
+        aio.InferInput(name, list(x.shape), DATATYPES[x.dtype.name]).set_data_from_numpy(x, binary)
         for name, x in inputs.items()
     ]
     outputs = [aio.InferRequestedOutput(name, binary) for name in names]
@@ -77,7 +77,7 @@ async def orjson_client(address: str, inputs: models.Inputs) -> AsyncIterator[As
     import aiohttp
 
     tensors = [
-        {"name": name, "shape": x.shape, "datatype": DATATYPES[x.dtype], "data": x.ravel()}
+        {"name": name, "shape": x.shape, "datatype": DATATYPES[x.dtype.name], "data": x.ravel()}
         for name, x in inputs.items()
     ]
 

@@ -54,6 +54,16 @@ def test_requests_merge_until_the_batch_is_full():
     assert shapes == [(6, WIDTH)] * 2
 
 
+def test_by_default_it_waits_only_for_as_many_callers_as_it_has_seen(monkeypatch):
+    monkeypatch.setattr("firesteel.runtime.batcher._DEFAULT_TIMEOUT", PATIENCE)
+    engine, shapes = watched(mlp())
+    batcher = fs.Batcher(engine, max_batch=6)
+    for counts in ([2, 2, 2], [1, 1, 1], [6], [1], [2]):
+        for future in [batcher.submit(rows(n)) for n in counts]:
+            future.result(PATIENCE / 2)
+    assert [shape[0] for shape in shapes] == [6, 3, 6, 1, 2]
+
+
 def test_many_callers_on_several_devices_each_get_their_own_rows():
     placed = [fs.load(mlp(), device=f"cpu:{core}") for core in fs.Device().cores[:2]]
     batcher = fs.Batcher(placed, max_batch=8)

@@ -151,7 +151,7 @@ def test_a_sequence_is_refused_by_name():
 
 @st.composite
 def any_array(draw):
-    dtype = draw(st.sampled_from(list(tensors.DATATYPES)))
+    dtype = dtypes.of(draw(st.sampled_from(list(tensors.DATATYPES))))
     shape = draw(numpy_strategies.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3))
     count = int(np.prod(shape))
     if dtype.hasobject or dtype == dtypes.BOOL:

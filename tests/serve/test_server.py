@@ -41,7 +41,9 @@ class Running:
 
         from firesteel.serve.tensors import DATATYPES
 
-        inputs = [InferInput(name, list(x.shape), DATATYPES[x.dtype]) for name, x in arrays.items()]
+        inputs = [
+            InferInput(name, list(x.shape), DATATYPES[x.dtype.name]) for name, x in arrays.items()
+        ]
         for tensor, x in zip(inputs, arrays.values(), strict=True):
             tensor.set_data_from_numpy(x, binary)
         with self.client() as client:
@@ -102,7 +104,7 @@ def body(**arrays):
     from firesteel.serve.tensors import DATATYPES
 
     entries = [
-        {"name": name, "datatype": DATATYPES[x.dtype], "shape": x.shape, "data": x.tolist()}
+        {"name": name, "datatype": DATATYPES[x.dtype.name], "shape": x.shape, "data": x.tolist()}
         for name, x in arrays.items()
     ]
     return json.dumps({"inputs": entries}).encode()
@@ -141,7 +143,7 @@ def every_type():
     from firesteel.serve.tensors import DATATYPES
 
     arrays, declared, nodes = {}, [], []
-    for dtype, name in DATATYPES.items():
+    for dtype, name in zip(map(dtypes.of, DATATYPES), DATATYPES.values(), strict=True):
         if dtype.hasobject:
             values = ["", "naïve", "a\0b", '"', "null", "😀"]
         elif dtypes.is_float(dtype):

@@ -10,6 +10,7 @@ from typing import Any
 
 import firesteel as fs
 from firesteel.format.image_input import ImageInput
+from firesteel.format.pictures import PICTURE_ENDINGS
 
 _NUMERIC = ("size", "shorter", "fill", "scale", "mean", "std")
 _KEYS = [field.name for field in dataclasses.fields(ImageInput)]
@@ -66,7 +67,7 @@ def spelled(image: ImageInput) -> str:
 
 
 def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in fs.pipeline.PICTURE_ENDINGS
+    return path.suffix.lower() in PICTURE_ENDINGS
 
 
 def samples(folder: Path | None) -> Iterator[Any] | Path | None:

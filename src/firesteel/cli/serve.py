@@ -42,7 +42,11 @@ def command(
     instances: Annotated[int, _count("Runs of one model at once.")] = Settings.instances,
     max_batch: Annotated[int | None, _count("Rows in one run. By default, 32.")] = None,
     batch_delay: Annotated[
-        float, _seconds("How long a free engine waits for a batch to fill.")
+        float | None,
+        _seconds(
+            "How long a free engine waits for a batch to fill. "
+            "By default up to 0.001, and not at all for a client that is alone."
+        ),
     ] = Settings.batch_delay,
     max_queue: Annotated[
         int, _count("Unanswered requests for one model. More get 429.")

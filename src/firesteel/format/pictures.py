@@ -7,6 +7,7 @@ from enum import IntEnum
 
 MAX_SIDE = 65_535
 """The most pixels along one side of a picture, which is also JPEG's limit."""
+PICTURE_ENDINGS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .pgm .ppm .tif .tiff .webp".split())  # noqa: SIM905
 
 
 @dataclass(frozen=True)

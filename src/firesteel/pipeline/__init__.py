@@ -1,6 +1,7 @@
 """Stages that run side by side, joined by bounded queues: from files and video to answers."""
 
-from firesteel.pipeline.decoding import MAX_PIXELS, PICTURE_ENDINGS, decode
+from firesteel.format.pictures import PICTURE_ENDINGS
+from firesteel.pipeline.decoding import MAX_PIXELS, decode
 from firesteel.pipeline.flow import Flow, join, run
 from firesteel.pipeline.report import Failure, Report, StageLoad
 from firesteel.pipeline.resizing import to_rgb

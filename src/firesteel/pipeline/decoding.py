@@ -26,7 +26,6 @@ MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 1 << 30
 # Pillow knows more, and for some of those it starts other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-PICTURE_ENDINGS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .pgm .ppm .tif .tiff .webp".split())  # noqa: SIM905
 _ORIENTATION = 0x0112
 WHITE = 255, 255, 255
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from firesteel.errors import FileError, OptionError
-from firesteel.pipeline.decoding import PICTURE_ENDINGS
+from firesteel.format.pictures import PICTURE_ENDINGS
 from firesteel.pipeline.flow import Flow
 from firesteel.pipeline.stages import Item, Items, Stage
 from firesteel.pipeline.videos import VIDEO_ENDINGS

@@ -21,6 +21,7 @@ from firesteel.runtime.rows import Axes, Layout, Rows
 from firesteel.runtime.streams import Future
 
 _DEFAULT_BATCH = 32
+_DEFAULT_TIMEOUT = 0.001
 # An idle thread ends, so a batcher needs no closing, and delays an exit only this long.
 _LINGER_SECONDS = 0.05
 _THREAD_NAME = "firesteel batcher"
@@ -54,6 +55,9 @@ class Batcher:
     """Takes requests from any number of threads, and runs them in batches on one or more engines.
 
     A batch starts once it has `max_batch` rows, or has kept a free engine for `timeout` seconds.
+    With no timeout it waits up to 1 ms, and only for as many requests as there were at the end of
+    the last run, so a caller that is alone never waits.
+
     `input_axes` and `output_axes` give the batch axis of tensors by name, or None for one with no
     rows. Requests are merged, split and padded only if the build proved that the model keeps rows
     apart along those axes, or if `independent` vouches for it. `on_batch` hears how many requests
@@ -65,7 +69,7 @@ class Batcher:
         engines: Engine | Sequence[Engine],
         *,
         max_batch: int | None = None,
-        timeout: float = 0.001,
+        timeout: float | None = None,
         input_axes: Axes | None = None,
         output_axes: Axes | None = None,
         independent: bool | None = None,
@@ -76,6 +80,8 @@ class Batcher:
             raise OptionError("a batcher takes an engine, or a list of them")
         if len({(engine.inputs, engine.outputs) for engine in self.engines}) > 1:
             raise OptionError("a batcher's engines must all have the same inputs and outputs")
+        self._adapts = timeout is None
+        timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
         if not (isinstance(timeout, SupportsFloat) and 0 <= float(timeout) < threading.TIMEOUT_MAX):
             raise OptionError(f"timeout must be a finite number of seconds, not {timeout!r}")
         manifest = self.engines[0].image.manifest
@@ -94,6 +100,7 @@ class Batcher:
         self._unserved = list(self.engines)
         self._futures: dict[concurrent.futures.Future[Outputs], _Request] = {}
         self._running: dict[Future[None], list[_Piece]] = {}
+        self._expected = math.inf  # With this many requests in hand, no more are waited for.
 
     def run(self, inputs: Any) -> Outputs:
         """The outputs for these rows alone. Inputs may have any form that `Engine.run` takes."""
@@ -146,7 +153,8 @@ class Batcher:
             return []
 
     def _is_full(self, group: _Group) -> bool:
-        return group.rows >= self.max_batch or group.requests[0].rows.key is None
+        has_everyone = len(self._futures) >= self._expected
+        return has_everyone or group.rows >= self.max_batch or group.requests[0].rows.key is None
 
     def _due(self, group: _Group, free_since: float = -math.inf) -> float:
         arrival = group.requests[0].arrival
@@ -205,6 +213,8 @@ class Batcher:
             with tracing.span("batch"):
                 parts = [(x.request.rows, x.start, x.stop) for x in pieces]
                 results = self._layout.run(lambda x: engine._run(x, None, None, batch), parts)
+            if self._adapts:
+                self._expected = len(self._futures)
             if self._on_batch:
                 self._on_batch(len(pieces), time.perf_counter() - start)
         except BaseException as error:

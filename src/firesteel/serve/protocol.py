@@ -114,7 +114,7 @@ def _input(
     entry: dict[str, Any], spec: TensorSpec, rest: memoryview
 ) -> tuple[np.ndarray, memoryview]:
     """The array, and the binary data that is left for later inputs."""
-    what, needed = f"input {spec.name!r}", tensors.DATATYPES[spec.dtype]
+    what, needed = f"input {spec.name!r}", tensors.datatype(spec.dtype)
     if (datatype := _field(entry, "datatype", str, what)) != needed:
         raise InputError(f"{what} has datatype {reprlib.repr(datatype)}, but needs {needed!r}")
     tensors.check_shape(shape := _field(entry, "shape", list, what), spec)
@@ -153,7 +153,7 @@ def response(model: str, request: Request, results: Mapping[str, Any]) -> tuple[
                 f"output {name!r} is a sequence or an empty optional, which the protocol cannot "
                 'carry. Name the others in "outputs"'
             )
-        entry = {"name": name, "datatype": tensors.DATATYPES[array.dtype], "shape": array.shape}
+        entry = {"name": name, "datatype": tensors.datatype(array.dtype), "shape": array.shape}
         if is_binary:
             binaries.append(tensors.to_bytes(array))
             entries.append({**entry, "parameters": {"binary_data_size": len(binaries[-1])}})

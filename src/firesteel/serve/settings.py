@@ -16,7 +16,7 @@ class Settings:
     """Times are in seconds."""
 
     max_batch: int | None = None  # Rows in one run. None is the batcher's default.
-    batch_delay: float = 0.001  # How long a free engine waits for a batch to fill.
+    batch_delay: float | None = None  # For a batch to fill. None is the batcher's default.
     instances: int = 1  # Runs of one model at once.
     max_body: int = 64 << 20  # Bytes, after decompression.
     max_answer: int = 1 << 30  # Bytes in one request's outputs.
@@ -33,7 +33,7 @@ class Settings:
             positive(name, getattr(self, name))
         for name in ("batch_delay", "timeout", "client_timeout", "stop_timeout"):
             least = 0.001 if name in ("timeout", "client_timeout") else 0
-            if not least <= (seconds := getattr(self, name)) <= _LONGEST:
+            if not least <= (seconds := getattr(self, name) or 0) <= _LONGEST:
                 raise OptionError(f"{name} must be {least} to {_LONGEST} seconds, not {seconds!r}")
 
     @property

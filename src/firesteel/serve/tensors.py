@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import reprlib
@@ -17,29 +18,32 @@ from firesteel.errors import InputError, ShapeError, UnsupportedError
 from firesteel.format.manifest import TensorSpec
 from firesteel.runtime.inputs import as_array, check_rank
 
+# By name, since to make the type bfloat16 imports ml_dtypes, which triples the time to start.
 DATATYPES = {
-    dtypes.of(name): datatype
-    for name, datatype in {
-        "bool": "BOOL",
-        **{f"{sign}int{n}": f"{sign.upper()}INT{n}" for sign in ("", "u") for n in (8, 16, 32, 64)},
-        **{f"float{n}": f"FP{n}" for n in (16, 32, 64)},
-        "bfloat16": "BF16",
-        "object": "BYTES",
-    }.items()
+    "bool": "BOOL",
+    **{f"{sign}int{n}": f"{sign.upper()}INT{n}" for sign in ("", "u") for n in (8, 16, 32, 64)},
+    **{f"float{n}": f"FP{n}" for n in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "object": "BYTES",
 }
 # An empty tensor costs its sender nothing, whatever its other sizes, but each row costs us work.
 MOST_IN_EMPTY = 1 << 20
 _LENGTH = struct.Struct("<I")
 
 
+@functools.cache
+def datatype(dtype: np.dtype) -> str:
+    return DATATYPES[dtype.name]
+
+
 def described(spec: TensorSpec) -> dict[str, Any]:
-    if spec.dtype not in DATATYPES:
+    if spec.dtype.name not in DATATYPES:
         raise UnsupportedError(
             f"{spec.name!r} is {spec.dtype.name}, for which the protocol has no type. "
             "Convert it inside the model"
         )
     shape = [size if isinstance(size, int) else -1 for size in spec.shape]
-    return {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": shape}
+    return {"name": spec.name, "datatype": datatype(spec.dtype), "shape": shape}
 
 
 def check_shape(shape: Sequence[Any], spec: TensorSpec) -> None:
@@ -70,7 +74,7 @@ def from_json(data: Any, shape: Sequence[int], spec: TensorSpec) -> np.ndarray:
     allowed, wide = _json_form(spec.dtype)
     if not set(map(type, values)) <= allowed:
         culprit = reprlib.repr(next(x for x in values if type(x) not in allowed))
-        raise InputError(f"{what} holds {culprit}, which is not {DATATYPES[spec.dtype]}")
+        raise InputError(f"{what} holds {culprit}, which is not {datatype(spec.dtype)}")
     try:
         return as_array(np.array(values, wide).reshape(shape), spec)
     except OverflowError:
