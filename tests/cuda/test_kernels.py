@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from firesteel import dtypes, graph, ops, symbolic
-from firesteel.backends.cuda import tiles
+from firesteel.backends.cuda import sorting, tiles
 from firesteel.backends.cuda.targets import HOPPER, PORTABLE, Settings
 from firesteel.graph import emit
 from firesteel.graph.primitives import Iota, Scatter
@@ -195,6 +195,22 @@ def test_scans_and_sorts(gpu, dtype, length):
         return [emit(primitive, x) for primitive in (Scan("add"), Scan("max"), *sorts)]
 
     engines.check(function, x, free=True)
+
+
+@pytest.mark.parametrize("large_tensors", [False, True])
+def test_long_rows_are_sorted_in_passes(gpu, is_real, large_tensors):
+    def function(x):
+        count = x.shape[-1]
+        return [emit(Sort(count, False), x), emit(Sort(symbolic.minimum(count, 70), True), x)]
+
+    traced = graphs.trace(function, (2, "n"))
+    with mock.patch.object(sorting, "RUNS", sorting.RUNS if is_real else (32, 128)):
+        engine = engines.build(traced, options={"large_tensors": large_tensors})
+    assert graphs.kinds(engine).count("merge") == 6
+    for length in [0, 1, 128, 301, *[32768, 200_001] * is_real]:
+        x = (random(2, length) * length / 8).round()
+        x[1, ::7] = np.nan
+        engines.agree(traced, engine, x)
 
 
 @pytest.mark.parametrize(("count", "most"), [(1, 5), (50, 0), (50, 7), (1300, 40)])

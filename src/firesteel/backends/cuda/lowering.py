@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from firesteel import dtypes, ops
 from firesteel.backends import convolutions
-from firesteel.backends.cuda import integers, resample
+from firesteel.backends.cuda import integers, resample, sorting
 from firesteel.backends.cuda.attention import FlashAttention
 from firesteel.backends.cuda.product import TiledConv, TiledMatMul, uses_tensor_cores
 from firesteel.backends.cuda.targets import Settings
@@ -15,6 +15,7 @@ from firesteel.format.cuda import VECTOR_BYTES
 from firesteel.graph import Graph, Primitive, Rule, Value, emit
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.resample import Resample
+from firesteel.graph.serial import Sort
 from firesteel.symbolic import Shape
 
 # With fewer channels, the input is padded in space too, so that no tap needs a mask.
@@ -33,6 +34,8 @@ def is_depthwise(conv: Conv, w: Shape) -> bool:
 def _lower(settings: Settings, primitive: Primitive, *inputs: Value) -> Value | None:
     if isinstance(primitive, Resample):
         return resample.lower(primitive, *inputs)
+    if isinstance(primitive, Sort):
+        return sorting.lower(primitive, *inputs)
     if isinstance(primitive, Attention):
         return emit(FlashAttention(primitive.score, primitive.zeroes_nan), *inputs)
     if not isinstance(primitive, MatMul | Conv):

@@ -1,6 +1,8 @@
-"""The kernels for scans, sorts and non-maximum suppression."""
+"""The kernels for scans and non-maximum suppression."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from firesteel import symbolic
 from firesteel.backends.cuda import arithmetic
@@ -8,16 +10,16 @@ from firesteel.backends.cuda.elements import Scope, element, epilogue
 from firesteel.backends.cuda.loop_kernel import power_of_two
 from firesteel.backends.cuda.source import Code, Source
 from firesteel.graph import functions, terms
-from firesteel.graph.serial import Scan, Sort
+from firesteel.graph.serial import Scan
 from firesteel.schedule.plan import Kernel, Strided, extent
-from firesteel.symbolic import Dim, Shape
+from firesteel.symbolic import Dim
 
 
-def _row(spec: Kernel, scope: Scope, blocks: Dim = 1) -> tuple[Shape, Dim]:
-    """The position of this block's row, and which of the row's blocks it is."""
-    *position, block = scope.task([*map(extent, spec.rows[:-1]), blocks])
+def _row(spec: Kernel, scope: Scope) -> Sequence[Dim]:
+    """The position of this block's row."""
+    position = scope.task(list(map(extent, spec.rows[:-1])))
     scope.source.wait()
-    return tuple(position), block
+    return position
 
 
 def _lanes(length: Dim, most: int) -> int:
@@ -28,7 +30,7 @@ def generate_scan(spec: Kernel, source: Source) -> None:
     (x,), scan = spec.operands, spec.primitive
     assert isinstance(scan, Scan) and isinstance(x, Strided)
     scope, held, lanes = Scope(source), arithmetic.in_register(x.dtype), _lanes(x.shape[-1], 1024)
-    row, _ = _row(spec, scope)
+    row = _row(spec, scope)
     nothing = scope.value(terms.constant(functions.identity(scan.function, held), held))
     source.write(f"carry = {nothing}")
     steps = symbolic.ceil_div(x.shape[-1], lanes)
@@ -46,48 +48,13 @@ def generate_scan(spec: Kernel, source: Source) -> None:
         scope.finish(*epilogue(spec, (*row, at)), totals)
 
 
-def generate_sort(spec: Kernel, source: Source) -> None:
-    """Each element's place is the number of those that come before it, which every block counts
-    for its own elements."""
-    (x,), sort = spec.operands, spec.primitive
-    assert isinstance(sort, Sort) and isinstance(x, Strided)
-    length = x.shape[-1]
-    scope, lanes, others = Scope(source), _lanes(length, 32), _lanes(length, 256)
-    row, block = _row(spec, scope, symbolic.ceil_div(length, lanes))
-
-    def keys(scope: Scope, first: Dim, count: int, axis: int) -> tuple[Code, Code, str]:
-        """The keys of some elements, their positions, and whether each is there."""
-        inner = scope.inner()
-        inner.cover(at := symbolic.index("at", length), first, count, axis, 2)
-        key = source.let(f"device.sort_key({inner.value(element(x, (*row, at)))})")
-        where = source.let(
-            f"{scope.index(first)} + tl.arange(0, {count})[{'None, :' if axis else ':, None'}]"
-        )
-        return key, where, f"({where} < {scope.index(length)})"
-
-    mine, own, is_mine = keys(scope, block * lanes, lanes, 0)
-    source.write(f"before = tl.zeros([{lanes}, {others}], tl.int32)")
-    steps = symbolic.ceil_div(length, others)
-    with source.block(f"for step in range({scope.index(steps)})"):
-        inner = scope.inner()
-        inner.count(step := symbolic.index("step", steps), "step")
-        theirs, other, is_there = keys(inner, step * others, others, 1)
-        wins = f"({theirs} {'>' if sort.descending else '<'} {mine})"
-        ties = f"({theirs} == {mine}) & ({other} < {own})"
-        source.write(f"before += (({wins} | {ties}) & {is_there}).to(tl.int32)")
-    rank = source.let("tl.sum(before, 1, keep_dims=True)", Code("", True))
-    scope = scope.where(source.let(f"{is_mine} & ({rank} < {scope.index(sort.count)})", rank))
-    scope.bind(place := symbolic.index("place", sort.count), rank, is_wide=False)
-    scope.finish(*epilogue(spec, (*row, place)), source.let(f"{own}.to(tl.int64)", rank))
-
-
 def generate_suppress(spec: Kernel, source: Source) -> None:
     """The result holds which boxes are still alive. Each box that is kept sweeps over the later
     ones, and that also finds the next to keep."""
     boxes, candidates, most, overlap = (x for x in spec.operands if isinstance(x, Strided))
     total = boxes.shape[-2]
     scope, lanes = Scope(source), _lanes(total, 1024)
-    row, _ = _row(spec, scope)
+    row = _row(spec, scope)
     offered, limit, threshold = (
         scope.value(element(x, at)) for x, at in ((candidates, row), (most, ()), (overlap, ()))
     )

@@ -13,19 +13,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel import symbolic
-from firesteel.backends.cuda import attention, custom, loop_kernel, product, serial, tiles
+from firesteel.backends.cuda import attention, custom, loop_kernel, product, serial, sorting, tiles
 from firesteel.backends.cuda.source import Source
 from firesteel.backends.cuda.targets import Settings
 from firesteel.backends.cuda.tiles import Sizes, Tile
 from firesteel.backends.custom import TritonBody
-from firesteel.graph.serial import Scan, Sort, Suppress
+from firesteel.graph.serial import Scan, Suppress
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
 
 _UNTILED: dict[type, Callable[[Kernel, Source], None]] = {
     type(None): loop_kernel.generate,
     Scan: serial.generate_scan,
-    Sort: serial.generate_sort,
+    sorting.Merge: sorting.generate,
     Suppress: serial.generate_suppress,
     TritonBody: custom.generate,
 }
