@@ -181,7 +181,9 @@ def fma(a, b, c):
 
 @triton.jit
 def overlaps(a0, a1, a2, a3, b0, b1, b2, b3, threshold):
-    """Whether two boxes share more than this much of their union."""
+    """Whether two boxes share more than this much of their union. Each is two opposite corners."""
+    a0, a1, a2, a3 = min(a0, a2), min(a1, a3), max(a0, a2), max(a1, a3)
+    b0, b1, b2, b3 = min(b0, b2), min(b1, b3), max(b0, b2), max(b1, b3)
     shared = max(min(a2, b2) - max(a0, b0), 0.0) * max(min(a3, b3) - max(a1, b1), 0.0)
     union = (a2 - a0) * (a3 - a1) + (b2 - b0) * (b3 - b1) - shared
     return (shared > 0) & (tl.div_rn(shared, union) > threshold)

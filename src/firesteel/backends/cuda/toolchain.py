@@ -79,7 +79,8 @@ def compile_one(job: Job) -> Binary | str:
             error = error.__cause__  # type: ignore[assignment]
         return "\n".join(causes)
     about = result.metadata
-    assert about.global_scratch_size == about.profile_scratch_size == 0
+    if about.global_scratch_size or about.profile_scratch_size:
+        return "it needs scratch memory, as `tl.make_tensor_descriptor` does, and a launch has none"
     code = result.asm["cubin"], result.asm["ptx"].encode() + b"\0"
     return Binary(*code, 32 * about.num_warps, about.shared, about.tensordesc_meta)
 
