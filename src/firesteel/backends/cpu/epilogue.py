@@ -16,7 +16,7 @@ Read: TypeAlias = Callable[[Any, int], Number]
 """`read(offset, lanes)` gives the sums of some of one row's columns."""
 
 # An epilogue this costly is a long chain, and runs on several vectors at once to fill the core.
-_LONG_CHAIN = 8
+_LONG_CHAIN = 12
 _CHAINS = 4
 
 
@@ -45,17 +45,21 @@ class Epilogue:
                 for scope, read in rows
                 for offset in unroll(0, width, lanes)
             ]
-            for first in unroll(0, len(vectors), self.chains):
-                self._store(vectors[first : first + self.chains])
+            self.store(vectors)
         else:
             for scope, read in rows:
 
                 def tail(inner: Scope, first: Any) -> None:
-                    self._store([(inner, read(first - start, inner.lanes))])
+                    self.store([(inner, read(first - start, inner.lanes))])
 
                 sweep(scope, self.column, start, columns, [lanes], tail)
 
-    def _store(self, vectors: Sequence[tuple[Scope, Number]]) -> None:
+    def store(self, vectors: Sequence[tuple[Scope, Number]]) -> None:
+        """Finish vectors of sums, each in its scope."""
+        for first in range(0, len(vectors), self.chains):
+            self._store_together(vectors[first : first + self.chains])
+
+    def _store_together(self, vectors: Sequence[tuple[Scope, Number]]) -> None:
         """Join the vectors into one, which the code generator splits again, but interleaved."""
         scopes, lanes = [scope for scope, _ in vectors], vectors[0][1].lanes
         wide = Scope(scopes[0].target)
