@@ -1,6 +1,10 @@
 /* New weights. The recipe, which is itself a model, packs them into fresh memory. */
 #include "internal.h"
 
+#include <sys/mman.h>
+
+#define HUGE_PAGE (2 << 20)
+
 SHARED int fs_weight_count(const fs_engine *e) {
     return e && e->program->recipe ? e->program->recipe->input_count : 0;
 }
@@ -46,7 +50,9 @@ static fs_status pack(const fs_engine *engine, const void **sources, fs_tensor *
         memcpy(tensors[n].shape, spec->shape, sizeof spec->shape);
         total += whole_lines(bytes);
     }
-    if (posix_memalign(&set->memory, 64, total)) return NO_MEMORY();
+    if (posix_memalign(&set->memory, total < HUGE_PAGE ? 64 : HUGE_PAGE, total)) return NO_MEMORY();
+    /* A fault for each small page would take half of the time. A kernel may refuse the advice. */
+    if (total >= HUGE_PAGE) madvise(set->memory, total, MADV_HUGEPAGE);
     char *next = set->memory;
     for (int n = 0; n < count; next += whole_lines(tensors[n++].bytes)) {
         int slot = n < inputs ? program->weight_count + n : program->replaced[n - inputs];

@@ -5,6 +5,7 @@
 
 struct fs_future {
     fs_engine *engine;
+    fs_stream *stream; /* It may be gone once the run is over. */
     fs_tensor *outputs;
     fs_future *next;
     request asked;
@@ -47,23 +48,28 @@ static void finish_first(fs_stream *stream, fs_status status, const char *messag
     requeue(stream);
 }
 
+/* The caller holds the lock, which is free during the run. */
+static void run_first(fs_stream *stream) {
+    fs_future *job = stream->first;
+    stream->is_taken = 1;
+    fs_internal_unlock();
+    fs_status status = fs_internal_run(job->engine, job->inputs, job->outputs, &job->asked);
+    fs_engine_destroy(job->engine);
+    fs_internal_lock();
+    finish_first(stream, status, fs_last_error());
+    pthread_cond_broadcast(&has_finished);
+}
+
 static void *serve(void *unused) {
     for (fs_internal_lock();;) {
         fs_stream *stream = active;
         while (stream && stream->is_taken) stream = stream->next;
-        if (!stream) {
+        if (stream) {
+            run_first(stream);
+        } else {
             idle_threads++;
             fs_internal_wait(&has_work);
-            continue;
         }
-        fs_future *job = stream->first;
-        stream->is_taken = 1;
-        fs_internal_unlock();
-        fs_status status = fs_internal_run(job->engine, job->inputs, job->outputs, &job->asked);
-        fs_engine_destroy(job->engine);
-        fs_internal_lock();
-        finish_first(stream, status, fs_last_error());
-        pthread_cond_broadcast(&has_finished);
     }
     return unused;
 }
@@ -113,6 +119,7 @@ SHARED fs_status fs_run_async(fs_engine *engine, fs_stream *stream, const fs_ten
     fs_future *job = *future = calloc(1, sizeof *job + bytes);
     if (!job) return NO_MEMORY();
     job->engine = engine;
+    job->stream = stream;
     job->outputs = outputs;
     if (bytes) memcpy(job->inputs, inputs, bytes);
     fs_internal_lock();
@@ -162,6 +169,12 @@ static void await(fs_future *future) {
         fs_internal_lock();
         future->is_done = 1;
         pthread_cond_broadcast(&has_finished);
+    }
+    /* To do a run that is next in line here saves waiting for two threads to wake. */
+    fs_stream *stream = future->is_done ? NULL : future->stream;
+    if (stream && stream->first == future && !stream->is_taken) {
+        run_first(stream);
+        if (stream->first) wake_thread();
     }
     while (!future->is_done) fs_internal_wait(&has_finished);
     fs_internal_unlock();
