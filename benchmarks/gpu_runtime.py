@@ -74,11 +74,12 @@ class Replay:
 
     def __init__(self, function, example):
         self.x, self.graph = torch.from_numpy(example).cuda(), torch.cuda.CUDAGraph()
-        function(self.x)
-        with torch.cuda.graph(self.graph):
+        self.stream = torch.cuda.Stream()  # Graphs from one stream would share cuBLAS's workspace.
+        with torch.cuda.stream(self.stream):
+            function(self.x)
+        with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="relaxed"):
             self.y = function(self.x)
         self.pinned_x, self.pinned_y = (x.cpu().pin_memory() for x in (self.x, self.y))
-        self.stream = torch.cuda.Stream()
 
     def start(self, x):
         """From the host to the host, on a stream of its own."""
@@ -99,6 +100,8 @@ def compare(rows, expected, count, unit):
     for label, *loops in rows:
         rounds = [[] for _ in loops]
         for loop in loops:
+            torch.as_tensor(loop()).zero_()  # Some loops share their result's memory.
+            torch.cuda.synchronize()
             error = (torch.as_tensor(loop()).cuda() - expected).norm() / expected.norm()
             if not error < MOST_ERROR:
                 raise SystemExit(f"{label}: the error is {error:.1e}")
