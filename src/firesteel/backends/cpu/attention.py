@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from firesteel import lang, symbolic
-from firesteel.backends.cpu import microkernel
+from firesteel import lang, ops, symbolic
+from firesteel.backends.cpu import key_cache, microkernel
 from firesteel.backends.cpu.elements import Scope, sweep
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.microkernel import Shape
@@ -42,6 +42,9 @@ class PackedAttention(Primitive):
     features: Dim
     key_tile: Shape
     value_tile: Shape
+    # These are instead `[..., keys, features]`, for `key_cache.Panels` to read.
+    keys_are_cache: bool = False
+    values_are_cache: bool = False
 
     takes_epilogue = True
 
@@ -50,26 +53,38 @@ class PackedAttention(Primitive):
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         q, k, v, *extras = inputs
-        keys = microkernel.unpack(k, v.shape[-2])
-        values = microkernel.unpack(v, symbolic.evaluate(self.features, sizes))
+        keys = k.swapaxes(-1, -2) if self.keys_are_cache else microkernel.unpack(k, v.shape[-2])
+        features = symbolic.evaluate(self.features, sizes)
+        values = v if self.values_are_cache else microkernel.unpack(v, features)
         return self.attention.evaluate(sizes, q, keys, values, *extras)
 
     def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
         return self.attention.products(result, *inputs)
 
     def needs_dense(self, operand: int) -> bool:
-        return operand in (1, 2)
+        return operand in (1, 2) and not (self.keys_are_cache, self.values_are_cache)[operand - 1]
 
     def inlines(self, operand: int) -> bool:
         return self.attention.inlines(operand)
 
 
 def lower(attention: Attention, inputs: Sequence[Value], target: Target) -> Value:
-    q, k, v, *extras = inputs
-    tiles = [microkernel.choose(target, x.shape[-1]) for x in (k, v)]
-    tiles = [replace(x, rows=min(x.rows, max(_MOST_ROWS, x.panels_for_one_row))) for x in tiles]
-    packed = (microkernel.pack(x, tile.width) for x, tile in zip((k, v), tiles, strict=True))
-    return emit(PackedAttention(attention, v.shape[-1], *tiles), q, *packed, *extras)
+    def attend(q: Value, k: Value, v: Value, *extras: Value) -> Value:
+        tiles = _tile_for(target, k.shape[-1]), _tile_for(target, v.shape[-1])
+        by_key, fills_panels = ops.move_axis(k, -1, -2), v.shape[-1] % tiles[1].width == 0
+        cached = key_cache.is_cache(by_key), key_cache.is_cache(v) and fills_panels
+        keys = by_key if cached[0] else microkernel.pack(k, tiles[0].width)
+        values = v if cached[1] else microkernel.pack(v, tiles[1].width)
+        packed = PackedAttention(attention, v.shape[-1], *tiles, *cached)
+        return emit(packed, q, keys, values, *extras)
+
+    q, k, *rest = inputs
+    return key_cache.by_key_head(attend, [*key_cache.with_scale_on_queries(q, k), *rest])
+
+
+def _tile_for(target: Target, columns: Dim) -> Shape:
+    tile = microkernel.choose(target, columns)
+    return replace(tile, rows=min(tile.rows, max(_MOST_ROWS, tile.panels_for_one_row)))
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
@@ -113,9 +128,11 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
     )
     score = _score(spec, primitive, (*lead, queries, keys), (*head, query, key))
     epilogue = Epilogue(spec, (*head, query, column), column, value_tile.lanes)
-    stride = (
-        k.shape[-3] * key_tile.width + lang.CACHE_LINE // 4
-    )  # Rows fall in different cache sets.
+    key_panels = symbolic.ceil_div(keys, key_tile.width)
+    stride = key_panels * key_tile.width + lang.CACHE_LINE // 4  # Rows fall in different sets.
+    cached_keys = primitive.keys_are_cache and key_cache.Panels(k, key_tile, extents[-1])
+    cached_values = primitive.values_are_cache and key_cache.Panels(v, value_tile, extents[-1])
+    last_head = lang.memo()
     scores = lang.scratch(FLOAT32, block_rows * stride)
     scales, sums = (
         lang.local(FLOAT32, block_rows),
@@ -127,43 +144,41 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
         first = here.size(block * block_rows)
         count = lang.minimum(lang.number(queries - first), block_rows)
         own_queries = here.pointer(q, (*head, block * block_rows, 0))
-        own_keys, own_values = (here.pointer(x, (*head, 0, 0, 0)) for x in (k, v))
-        for panel in range(k.shape[-3]):
+        own_keys, own_values = (
+            here.pointer(x, (*head, *[0] * (len(x.shape) - len(head)))) for x in (k, v)
+        )
+        this_head = here.size(task // extents[-1] + 1)
+        is_new = last_head[0] != this_head
+        last_head[0] = this_head
+        for panel in range(key_panels):
+            right = (
+                cached_keys.of_keys(own_keys, panel, is_new)
+                if cached_keys
+                else own_keys + panel * k.strides[-3]
+            )
             for top in range(0, count, key_tile.rows):
                 left = (own_queries + top * q.strides[-2], q.strides[-2], count - top)
-                result = scores + (top * stride + panel * key_tile.width)
-                _tile(
-                    scope.target,
-                    key_tile,
-                    queries,
-                    *left,
-                    own_keys + panel * k.strides[-3],
-                    k.strides[-2],
-                    depth,
-                    result,
-                    stride,
-                )
+                result = (scores + (top * stride + panel * key_tile.width), stride)
+                _tile(scope.target, key_tile, queries, *left, right, key_tile.width, depth, *result)
         for i in range(count):
             inner, zeroes_nan = here.at({query: first + i}), primitive.attention.zeroes_nan
             scales[i] = softmax(inner, key, keys, score, scores + i * stride, zeroes_nan)
-        for panel in range(v.shape[-3]):
-            for top in range(0, count, value_tile.rows):
-                left = (scores + top * stride, stride, count - top)
-                _tile(
-                    scope.target,
-                    value_tile,
-                    queries,
-                    *left,
-                    own_values + panel * v.strides[-3],
-                    v.strides[-2],
-                    keys,
-                    sums,
-                    value_tile.width,
-                )
-                for i in range(lang.minimum(count - top, value_tile.rows)):
-                    read = scaled(sums + i * value_tile.width, scales[top + i])
-                    row = here.at({query: first + top + i})
-                    epilogue.finish([(row, read)], panel * value_tile.width, value_tile.width)
+        for panel in range(symbolic.ceil_div(primitive.features, value_tile.width)):
+
+            def weigh(right: Pointer, step: Dim) -> None:
+                for top in range(0, count, value_tile.rows):
+                    left = (scores + top * stride, stride, count - top)
+                    result = (sums, value_tile.width)
+                    _tile(scope.target, value_tile, queries, *left, right, step, keys, *result)
+                    for i in range(lang.minimum(count - top, value_tile.rows)):
+                        read = scaled(sums + i * value_tile.width, scales[top + i])
+                        row = here.at({query: first + top + i})
+                        epilogue.finish([(row, read)], panel * value_tile.width, value_tile.width)
+
+            if cached_values:
+                cached_values.of_values(own_values, panel, is_new, weigh)
+            else:
+                weigh(own_values + panel * v.strides[-3], v.strides[-2])
 
 
 def scaled(row: Pointer, scale: lang.Number) -> Callable[[Any, int], lang.Number]:
