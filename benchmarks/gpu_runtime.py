@@ -1,6 +1,6 @@
 """Time what the runtime adds around a GPU's kernels, against PyTorch replaying a CUDA graph.
 
-    python -m benchmarks.gpu_runtime [calls] [streams]
+    python -m benchmarks.gpu_runtime [calls] [sizes] [streams]
 
 The models are stacks of fp16 products with random weights, from float32 to float32. Things that
 are compared take turns in short rounds, and each one's result is checked first.
@@ -9,6 +9,7 @@ are compared take turns in short rounds, and each one's result is checked first.
 import argparse
 import collections
 import ctypes
+import functools
 import itertools
 import statistics
 import subprocess
@@ -43,6 +44,7 @@ int run(int calls, float *x, float *y, int64_t width, void *stream) {
 }"""
 
 
+@functools.cache
 def stack(*widths):
     """An engine, and the same function in PyTorch."""
     random, pairs = np.random.default_rng(0), list(itertools.pairwise(widths))
@@ -177,6 +179,28 @@ def calls():
     compare(rows, function(x_gpu), CALLS, 1e6)
 
 
+def sizes():
+    """Far more sizes than there are graphs, in no order. PyTorch then runs without any."""
+    engine, function = stack(*[1024, 4096] * 6, 1024)
+    x, y = torch.randn(256, 1024, device="cuda"), torch.empty(256, 1024, device="cuda")
+    random, stream = np.random.default_rng(0), torch.cuda.current_stream()
+
+    def loop(call):
+        def repeat():
+            for n in [*random.integers(1, len(x), CALLS - 1).tolist(), len(x)]:
+                last = call(x[:n], y[:n])
+            return last
+
+        return repeat
+
+    ours = loop(lambda x, y: engine.run(x, {"y": y})["y"])
+    theirs = loop(lambda x, _: (function(x), stream.synchronize())[0])
+    for _ in range(20):  # Until the cache of graphs is full.
+        ours(), theirs()
+    print("\n| A call | Firesteel, µs | PyTorch, µs | Ratio |\n|---|---|---|---|")
+    compare([("12 products, on 1 to 256 rows", ours, theirs)], function(x), CALLS, 1e6)
+
+
 def streams():
     """Batches from the host to the host. At the largest, copies and kernels take about as long."""
     engine, function = stack(*[1024, 4096] * 6, 1024)
@@ -228,7 +252,7 @@ def stream_rows(engine, function, batches):
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, streams)}
+    parts = {part.__name__: part for part in (calls, sizes, streams)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", help=f"of {', '.join(parts)}")
     arguments = parser.parse_args()

@@ -99,10 +99,37 @@ def test_host_arrays_of_every_size_and_kind(gpu, is_real, monkeypatch, threads, 
 
 def test_the_cache_of_graphs_is_bounded(gpu, monkeypatch):
     monkeypatch.setattr(launches, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(launches, "SIGHTINGS_TO_REPLACE", 4)
+    engine, kept = layers(), []
+    for sizes in [(9, 9, 1, 1), (2, 2, 0, 0, 2, 9, 1), (2,)]:
+        for n in sizes:
+            assert_layers(engine.run(random(n, 16))["y"], random(n, 16))
+        kept.append(set(replays(engine)))
+    assert kept[0] == kept[1] != kept[2] and len(kept[2]) == 2
+
+
+def test_sizes_that_creep_up_seldom_allocate(gpu):
     engine = layers()
-    for n in (9, 9, 1, 1, 2, 2, 0, 0, 9, 1):
-        assert_layers(engine.run(random(n, 16))["y"], random(n, 16))
-    assert len(replays(engine)) == 2
+    for n in (100, 110):
+        engine.run(random(n, 16))
+    with mock.patch.multiple(gpu.gpu, allocate=None, pinned=None):
+        for n in (114, 120):
+            assert_layers(engine.run(random(n, 16))["y"], random(n, 16))
+
+
+def test_a_run_that_the_driver_refuses_leaves_nothing_behind(gpu):
+    engine, x, y = layers(), random(3, 16), np.zeros((3, 16), "f")
+    engine.run(x)
+    wait = gpu.gpu.wait
+
+    def refuse():
+        wait()
+        raise fs.DeviceError("refused")
+
+    with mock.patch.object(gpu.gpu, "wait", refuse), pytest.raises(fs.DeviceError):
+        engine.run(x, {"y": y})
+    assert_layers(engine.run(x)["y"], x)
+    assert not y.any()
 
 
 def test_unaligned_tensors_are_staged(gpu):

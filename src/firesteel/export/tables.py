@@ -24,7 +24,7 @@ _TYPES = r"bool|u?int(8|16|32|64)|b?float16|float(32|64)|complex(64|128)"
 _IMPLIED_FEATURES = ("cx16", "f16c", "lzcnt", "movbe", "neon")
 _GPU_WORDS = cuda.Queue, cuda.Request, cuda.Entry
 _GPU_CONSTANTS = (
-    *("SCRATCH", "COUNTERS", "QUEUE_WORDS", "MAX_STREAMS"),
+    *("SCRATCH", "COUNTERS", "QUEUE_WORDS", "MAX_STREAMS", "SIGHTINGS_TO_REPLACE"),
     *("MOST_GRAPHS", "OLDEST_DRIVER", "VECTOR_BYTES", "ALIGNMENT"),
 )
 

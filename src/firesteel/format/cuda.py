@@ -23,6 +23,9 @@ COUNTERS = 1024
 QUEUE_WORDS = 1 << 15
 MAX_STREAMS = 16
 MOST_GRAPHS = 32  # That a run's state keeps.
+SIGHTINGS_TO_REPLACE = 16
+"""How often a queue must come before its graph takes another's place. To build one costs several
+runs' time, and sizes that vary widely would otherwise do so in every run."""
 OLDEST_DRIVER = 13000  # CUDA 13.0, which cuda-bindings needs.
 VECTOR_BYTES = 16
 """Kernels take every tensor's address to be a multiple of this."""

@@ -142,8 +142,8 @@ def _device(kind: int, index: int) -> Device:
 
 @functools.cache
 def _dtype(code: int, bits: int, lanes: int) -> np.dtype:
-    if code not in _FAMILIES or lanes != 1:
-        raise BufferError(f"its elements have DLPack type {code}, in {lanes} lanes")
+    if code not in _FAMILIES or lanes != 1 or bits % 8:
+        raise BufferError(f"its elements have DLPack type {code}, of {bits} bits in {lanes} lanes")
     family = _FAMILIES[code]
     return dtypes.of(family if family == "bool" else f"{family}{bits}")
 

@@ -45,7 +45,9 @@ struct worker {
     /* Kernels report into `record`, which is pinned and has one more word for reading sizes. */
     memory record, staged, pinned, for_cpu, scratch[MAX_STREAMS];
     replay *replays; /* The most recent first. */
-    uint64_t seen[MOST_SEEN];
+    struct {
+        uint32_t hash, count;
+    } seen[MOST_SEEN];
     int tensor_count;
     placed *tensors;
     word addresses[]; /* What the tokens stand for. */

@@ -83,6 +83,7 @@ SHARED void fs_internal_free(memory *held, int is_pinned) {
 /* Make it at least this large. If it grows, its contents are lost. */
 SHARED fs_status fs_internal_reserve(memory *held, word bytes, int is_pinned) {
     if (held->address && held->bytes >= bytes) return FS_OK;
+    if (held->address) bytes += bytes / 8; /* Or sizes that creep up allocate in every run. */
     fs_internal_free(held, is_pinned);
     void *host = NULL;
     CUdeviceptr device = 0;

@@ -216,26 +216,32 @@ static fs_status make_scratch(worker *own, const word *entry) {
     return CHECKED(cuMemsetD8Async(scratch->address, 0, 4 * COUNTERS, own->stream));
 }
 
-static int was_seen(worker *own, const word *queue, word words) {
+/* Whether a queue has come often enough for a graph. Then its count starts again. */
+static int is_due(worker *own, const word *queue, word words, uint32_t sightings) {
     uint64_t hash = words;
     for (word n = 0; n < words; n++) hash = (hash ^ hash >> 32 ^ queue[n]) * 0x9E3779B97F4A7C15u;
-    uint64_t *slot = own->seen + (hash >> 32) % MOST_SEEN, was = *slot;
-    return (*slot = hash) == was;
+    __auto_type slot = own->seen + (hash >> 32) % MOST_SEEN;
+    slot->count = slot->hash == (uint32_t)hash ? slot->count + 1 : 1;
+    slot->hash = hash;
+    if (slot->count < sightings) return 0;
+    slot->count = 0;
+    return 1;
 }
 
 SHARED fs_status fs_internal_send(worker *own, const word *queue, word words) {
     replay **link = &own->replays, *found;
-    for (; (found = *link); link = &found->next)
+    int kept = 0;
+    for (; (found = *link); link = &found->next, kept++)
         if (found->words == words && !memcmp(found->queue, queue, words * sizeof(word))) break;
     if (found) {
         *link = found->next;
         found->next = own->replays;
         TRY(update(own, own->replays = found));
     } else {
-        int count = 0;
+        int count = 0, sightings = kept < MOST_GRAPHS ? 2 : SIGHTINGS_TO_REPLACE;
         for (const word *entry = queue; entry < queue + words; entry = next_entry(entry), count++)
             TRY(make_scratch(own, entry));
-        if (count == 1 || !was_seen(own, queue, words)) {
+        if (count == 1 || !is_due(own, queue, words, sightings)) {
             for (const word *entry = queue; entry < queue + words; entry = next_entry(entry))
                 TRY(call(own, entry, launch_now, NULL, 0));
             return FS_OK;

@@ -101,8 +101,8 @@ class CudaContext(Context):
             finally:
                 if not is_whole:
                     server.abandon()
-                if not (is_whole and server.staging.channel):
-                    server.staging.finish(is_whole)
+            if is_whole and not server.staging.channel:
+                server.staging.deliver()
         raised = None if is_whole else self._serve.take_error()
         if raised is not None:
             state[Run.FAILURE] = state[Run.CANCEL] = 0
@@ -142,14 +142,13 @@ class CudaContext(Context):
             self.server.staging.channel = None
 
     def finish(self) -> None:
-        server, is_whole = self.server, False
         try:
             with self.gpu:
-                server.staging.await_downloads()
-            server.check()
-            is_whole = True
+                self.server.staging.await_downloads()
+            self.server.check()
+            self.server.staging.deliver()
         finally:
-            server.staging.finish(is_whole)
+            self.server.staging.forget_results()
 
 
 class _Server:
@@ -209,8 +208,11 @@ class _Server:
     def abandon(self) -> None:
         """Leave nothing behind of a run that failed. The caller may free its tensors next."""
         self.queue[_USED] = 0
-        self.gpu.wait()
-        self._failure[0] = 0
+        try:
+            self.gpu.wait()
+        finally:
+            self.staging.forget_results()
+            self._failure[0] = 0
 
     def _check_cancel(self) -> None:
         if self.state[_CANCEL]:
@@ -245,7 +247,7 @@ class _Server:
         old = self._blocks.get(block) if keep else None
         if old is None:
             self.blocks[2 * block : 2 * block + 2] = 0, 0
-            self._blocks.pop(block, None)
+            size = self._blocks.pop(block, Memory(0, 0)).successor(size)
         # A block that keeps its contents grows with every trip of a loop.
         new = self.gpu.allocate(max(size, 2 * old.size) if old else size)
         if old:

@@ -88,7 +88,7 @@ class CpuLauncher:
             offsets.append(end)
             end += 0 if address in weights else round_up(size, ALIGNMENT)
         if end > self._pinned.size:
-            self._pinned = Memory(0, 0)
+            end, self._pinned = self._pinned.successor(end), Memory(0, 0)
             self._pinned = self.gpu.pinned(end)
         pairs = zip(addresses, offsets, strict=True)
         return [weights.get(address, self._pinned.address + at) for address, at in pairs]

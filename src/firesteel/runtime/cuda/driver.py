@@ -14,21 +14,18 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from firesteel import extras
 from firesteel.errors import DeviceError, Error, MissingExtraError, OutOfMemoryError, TargetError
 from firesteel.format import cuda
 from firesteel.format.cuda import OLDEST_DRIVER, Variant
-from firesteel.format.memory import round_up
-from firesteel.runtime import native
 
 LEGACY_STREAM, THREAD_STREAM = 1, 2
 _DEFAULT_SHARED_BYTES = 48 << 10
 _NON_BLOCKING, _UNTIMED = 1, 2
 _MEMORY_TYPE, _RANGE_START, _RANGE_BYTES, _HOST_MEMORY = 2, 11, 12, 1
 _INT, _WORD = ctypes.c_int, ctypes.c_void_p
-_MAP_BYTES = 128  # The size of a tensor map, and its alignment.
 
 
 @functools.cache
@@ -44,7 +41,7 @@ def api() -> Any:
     if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
         raise DeviceError("the NVIDIA driver finds no GPU that this process may use")
     if status:
-        raise _error(status, driver)
+        raise error_for(status, driver)
     if (version := checked(driver.cuDriverGetVersion())) < OLDEST_DRIVER:
         raise DeviceError(
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}. "
@@ -54,7 +51,7 @@ def api() -> Any:
 
 
 @functools.cache
-def _plain(name: str, *parameters: Any) -> Any:
+def plain(name: str, *parameters: Any) -> Any:
     """A call that never waits, made without cuda-bindings. It keeps the GIL, as to hand that to
     another thread and get it back takes many times as long as the call."""
     return ctypes.PYFUNCTYPE(ctypes.c_int, *parameters)((name, ctypes.CDLL("libcuda.so.1")))
@@ -63,11 +60,11 @@ def _plain(name: str, *parameters: Any) -> Any:
 def checked(answer: Sequence[Any]) -> Any:
     """What a call returned after its status."""
     if answer[0]:
-        raise _error(answer[0])
+        raise error_for(answer[0])
     return answer[1] if len(answer) == 2 else answer[1:]
 
 
-def _error(status: int, driver: Any = None) -> Error:
+def error_for(status: int, driver: Any = None) -> Error:
     name = (driver or api()).CUresult(status).name.removeprefix("CUDA_ERROR_")
     if name == "OUT_OF_MEMORY":
         return OutOfMemoryError("the GPU is out of memory")
@@ -75,6 +72,8 @@ def _error(status: int, driver: Any = None) -> Error:
         return TargetError(f"this driver cannot load the engine's kernels ({name}). Upgrade it")
     if name == "NOT_INITIALIZED":
         return DeviceError("a forked process cannot use its parent's GPU. Start it with 'spawn'")
+    if name.startswith("STREAM_CAPTURE"):
+        return DeviceError(f"a CUDA graph is being captured ({name}). Use the engine outside that")
     return DeviceError(f"the NVIDIA driver reports {name}")
 
 
@@ -95,6 +94,11 @@ class Memory:
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size
 
+    def successor(self, size: int) -> int:
+        """The size to replace it with. With none to spare, sizes that creep up would allocate in
+        every run, which waits for the whole GPU."""
+        return size + size // 8 if self.size else size
+
 
 @dataclass(eq=False)
 class Function:
@@ -102,8 +106,7 @@ class Function:
     handle: Any
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     function: Function
     tasks: int
     arguments: Sequence[int]  # The launch's, and then the address for `SCRATCH`.
@@ -133,7 +136,7 @@ class Gpu:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         self.current = _Current(self.api.CUstream(THREAD_STREAM))
-        self._push, self._pop = (_plain(f"cuCtx{x}Current_v2", _WORD) for x in ("Push", "Pop"))
+        self._push, self._pop = (plain(f"cuCtx{x}Current_v2", _WORD) for x in ("Push", "Pop"))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -145,7 +148,7 @@ class Gpu:
 
     def __enter__(self) -> Gpu:
         if status := self._push(self._context):
-            raise _error(status)
+            raise error_for(status)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -187,15 +190,18 @@ class Gpu:
 
     def pinned(self, size: int) -> Memory:
         """Host memory that the GPU can reach, at the same address."""
-        address = checked(self.api.cuMemHostAlloc(max(size, 1), self.api.CU_MEMHOSTALLOC_DEVICEMAP))
-        return self.frees(Memory(int(address), size), self.api.cuMemFreeHost, address)
+        status, address = self.api.cuMemHostAlloc(max(size, 1), self.api.CU_MEMHOSTALLOC_DEVICEMAP)
+        if status == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"could not get {size} bytes of pinned memory on the host")
+        address = int(checked((status, address)))
+        return self.frees(Memory(address, size), self.api.cuMemFreeHost, address)
 
     def is_pinned(self, address: int, size: int) -> bool:
         """Whether all of some host memory is pinned, by any library."""
         found = (ctypes.c_int64 * 3)()
         places = (_WORD * 3)(*range(ctypes.addressof(found), ctypes.addressof(found) + 24, 8))
         asked = (_INT * 3)(_MEMORY_TYPE, _RANGE_START, _RANGE_BYTES)
-        ask = _plain("cuPointerGetAttributes", _INT, _WORD, _WORD, _WORD)
+        ask = plain("cuPointerGetAttributes", _INT, _WORD, _WORD, _WORD)
         status = ask(3, asked, places, address)
         kind, start, length = found
         return not status and kind == _HOST_MEMORY and start <= address <= start + length - size
@@ -221,12 +227,12 @@ class Gpu:
             checked(api.cuFuncSetAttribute(handle, limit, variant.shared_bytes))
         return self.frees(Function(variant, handle), api.cuModuleUnload, module)
 
-    def launch(self, call: Call) -> None:
-        variant, parameters = call.function.variant, Parameters(call)
+    def launch(self, call: Call, parameters: int) -> None:
+        variant = call.function.variant
         shape = call.tasks, 1, 1, variant.threads, 1, 1, variant.shared_bytes
         checked(
             self.api.cuLaunchKernel(
-                call.function.handle, *shape, self.current.stream, parameters.address, 0
+                call.function.handle, *shape, self.current.stream, parameters, 0
             )
         )
 
@@ -246,58 +252,6 @@ class Gpu:
 
     def is_capturing(self, stream: Any) -> bool:
         return bool(checked(self.api.cuStreamIsCapturing(stream)))
-
-
-class Parameters:
-    """A call's arguments, as Triton's launcher lays them out. A 32-bit one is a word's low half.
-
-    It must be made and changed inside `with gpu`.
-    """
-
-    def __init__(self, call: Call) -> None:
-        variant = call.function.variant
-        self._maps, self._words = variant.maps, native.words([*call.arguments, 0, 1])
-        self._room = (ctypes.c_char * (_MAP_BYTES * (len(variant.maps) + 1)))()
-        self._first_map = round_up(ctypes.addressof(self._room), _MAP_BYTES)
-        start = ctypes.addressof(self._words)
-        *places, zero, one = range(start, start + ctypes.sizeof(self._words), 8)
-        addresses = []
-        for n, described in enumerate(variant.maps):
-            addresses += [self._encode(n), *(places[k] for k in described.arguments[2:]), one]
-        # Triton adds two pointers to scratch memory of its own, which these kernels do not use.
-        addresses += [*(places[k] for k in variant.parameters), zero, zero]
-        self._addresses = native.words(addresses)
-        self.address = ctypes.addressof(self._addresses)
-
-    def move(self, argument: int, address: int) -> None:
-        """Put a buffer somewhere else."""
-        self._words[argument] = address
-        for n, described in enumerate(self._maps):
-            if described.arguments[0] == argument:
-                self._encode(n)
-
-    def _encode(self, n: int) -> int:
-        """cuda-bindings would put the map in a Python object, without the alignment it needs."""
-        described, result = self._maps[n], self._first_map + n * _MAP_BYTES
-        size, driver = described.element_bytes, api()
-        address, offset, rows, columns, stride = (self._words[k] for k in described.arguments)
-        encode = _plain("cuTensorMapEncodeTiled", _WORD, _INT, _INT, *[_WORD] * 5, *[_INT] * 4)
-        if status := encode(
-            result,
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}").value,
-            2,
-            address + size * offset,
-            (ctypes.c_uint64 * 2)(columns, rows),
-            (ctypes.c_uint64 * 1)(size * stride),
-            (ctypes.c_uint32 * 2)(*reversed(described.box)),
-            (ctypes.c_uint32 * 2)(1, 1),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
-            described.swizzle,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B.value,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
-        ):
-            raise _error(status)
-        return result
 
 
 class Event:

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from firesteel.runtime.cuda.driver import Call, Event, Gpu, Parameters, checked
+from firesteel.runtime.cuda.driver import Call, Event, Gpu, checked
+from firesteel.runtime.cuda.parameters import Parameters
 
 
 class Graph:

@@ -6,17 +6,19 @@ wherever the caller's tensors are, and only the launches that touch one that mov
 
 from __future__ import annotations
 
-import array
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from firesteel.format import cuda
-from firesteel.format.cuda import COUNTERS, MOST_GRAPHS, Entry, Order
+from firesteel.format.cuda import COUNTERS, MOST_GRAPHS, SIGHTINGS_TO_REPLACE, Entry, Order
 from firesteel.runtime.cuda.driver import Call, Function, Gpu, Memory
 from firesteel.runtime.cuda.graphs import Graph
+from firesteel.runtime.cuda.parameters import Parameters
 
 _MOST_SEEN = 1024
+_HEAD = int(Entry.ARGUMENTS)  # To look up an enum's member is slow.
 
 
 def token(tensor: int) -> int:
@@ -38,8 +40,7 @@ class Kernels:
         return self._loaded[key]
 
 
-@dataclass(frozen=True)
-class _Launch:
+class _Launch(NamedTuple):
     site: int
     function: Function
     tasks: int
@@ -62,7 +63,8 @@ class Launcher:
         self._is_direct = order.is_direct
         self.addresses: Sequence[int] = ()  # What the tokens stand for in this run.
         self.replays: OrderedDict[bytes, _Replay] = OrderedDict()
-        self._seen: set[int] = set()
+        self._sightings: dict[int, int] = {}  # By their hashes, of queues that have no graph.
+        self._parameters: dict[Function, Parameters] = {}
         self._scratch = [Memory(0, 0)] * cuda.MAX_STREAMS
 
     def resolve(self, address: int) -> int:
@@ -72,12 +74,9 @@ class Launcher:
         if (replay := self.replays.get(queue)) is None:
             launches = self._read(queue)
             # A lone launch between two waits would only crowd the graphs out of their cache.
-            if hash(queue) not in self._seen or (len(launches) == 1 and not self._is_direct):
-                if len(self._seen) == _MOST_SEEN:
-                    self._seen.clear()
-                self._seen.add(hash(queue))
+            if (len(launches) == 1 and not self._is_direct) or not self._is_due(queue):
                 for launch in launches:
-                    self.gpu.launch(self._call(launch))
+                    self._launch(self._call(launch))
                 return
             calls = list(map(self._call, launches))
             graph = Graph(self.gpu, calls, parents=self._parents(launches))
@@ -93,6 +92,23 @@ class Launcher:
             self._update(replay)
         self.replays.move_to_end(queue)
         replay.graph.launch()
+
+    def _is_due(self, queue: bytes) -> bool:
+        """Whether it has come often enough for a graph. Then its count starts again."""
+        count = self._sightings.pop(hash(queue), 0) + 1
+        if count >= (2 if len(self.replays) < MOST_GRAPHS else SIGHTINGS_TO_REPLACE):
+            return True
+        if len(self._sightings) == _MOST_SEEN:
+            self._sightings.clear()
+        self._sightings[hash(queue)] = count
+        return False
+
+    def _launch(self, call: Call) -> None:
+        if parameters := self._parameters.get(call.function):
+            parameters.fill(call.arguments)
+        else:
+            parameters = self._parameters[call.function] = Parameters(call)
+        self.gpu.launch(call, parameters.address)
 
     def _update(self, replay: _Replay) -> None:
         new, old = self.addresses, replay.addresses
@@ -113,7 +129,7 @@ class Launcher:
 
     def _read(self, queue: bytes) -> list[_Launch]:
         """The launches, with scratch memory ready for them."""
-        launches = list(self._entries(array.array("q", queue)))
+        launches = list(self._entries(memoryview(queue).cast("q").tolist()))
         needs: dict[int, int] = {}
         for launch in launches:
             stream, _ = self.turns[launch.site]
@@ -144,9 +160,9 @@ class Launcher:
     def _entries(self, words: Sequence[int]) -> Iterator[_Launch]:
         at = 0
         while at < len(words):
-            site, handle, tasks, scratch_bytes = words[at : at + Entry.ARGUMENTS]
+            site, handle, tasks, scratch_bytes = words[at : at + _HEAD]
             number, count = divmod(handle, 1 << 32)
-            at += Entry.ARGUMENTS + count
+            at += _HEAD + count
             arguments = words[at - count : at]
             buffers = range(1, 1 + self.kernels.kernels[number].buffers)
             function = self.kernels.function(number, arguments[0])

@@ -81,10 +81,10 @@ class Staging:
 
     def _reserve(self, size: int, twinned: int) -> None:
         if size > self._device.size:
-            self._device = Memory(0, 0)
+            size, self._device = self._device.successor(size), Memory(0, 0)
             self._device = self.gpu.allocate(size)
         if twinned > self._pinned.size:
-            self._pinned = Memory(0, 0)
+            twinned, self._pinned = self._pinned.successor(twinned), Memory(0, 0)
             self._pinned = self.gpu.pinned(twinned)
 
     def _copy_in(self, far: _Staged, reachable: _Staged) -> None:
@@ -152,12 +152,16 @@ class Staging:
         assert self._last is not None
         self._last.synchronize()
 
-    def finish(self, is_whole: bool) -> None:
-        """After a wait: fill the host's results, if the run made them."""
-        far, self._far_results, self._reachable_results = self._far_results, [], []
-        for x, offset in far if is_whole else ():
+    def deliver(self) -> None:
+        """After a wait: fill the host's results."""
+        far = self._far_results
+        self.forget_results()
+        for x, offset in far:
             for _ in self._move(native.address_of(x), self._pinned.address + offset, x):
                 pass
+
+    def forget_results(self) -> None:
+        self._far_results, self._reachable_results = [], []
 
 
 def _has_arrays(staged: _Staged) -> bool:
