@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 
@@ -80,6 +82,34 @@ def test_registers_are_indexed_at_compile_time():
     assert array[0] == 3 + 7 + 11 + 15 + 19 + 23
 
 
+@pytest.mark.parametrize("lanes", [1, 3, 6, 7, 24])
+def test_every_lane_counts_across_a_vector(lanes):
+    def total(x, _):
+        x[0] = lang.across(operator.add, x.load(0, lanes))
+        return 0
+
+    array = 2 ** np.arange(24, dtype="f")
+    run(total, array, 0)
+    assert array[0] == 2**lanes - 1
+
+
+def test_a_kernel_inside_a_kernel():
+    @kernel
+    def outer(x, n):
+        @kernel
+        def fill(first):
+            for i in range(first, n):
+                x[i] += lang.cast(7 % (i + 1), "float32")
+
+        for first in range(2):
+            fill(first)
+        return 0
+
+    array = np.zeros(5, "f")
+    run(outer, array, 5)
+    assert array.tolist() == [0, 2, 2, 6, 4]
+
+
 @kernel
 def mixes_types(x, n):
     return x[0] + n
@@ -105,6 +135,21 @@ def uses_and(x, n):
     return n > 0 and n < 3
 
 
+@kernel
+def wraps_a_constant(x, n):
+    return lang.cast(n, "uint8") < 300
+
+
+@kernel
+def fills_the_stack(x, n):
+    return lang.local("int64", 10**7)[n]
+
+
+@kernel
+def sizes_the_stack_late(x, n):
+    return lang.local("int64", n)[0]
+
+
 @pytest.mark.parametrize(
     ("function", "line", "message"),
     [
@@ -112,9 +157,17 @@ def uses_and(x, n):
         (returns_early, 2, "only work at compile time"),
         (escapes_its_loop, 5, "outside the loop"),
         (uses_and, 2, "known only at run time"),
+        (wraps_a_constant, 2, "300 does not fit uint8"),
+        (fills_the_stack, 2, "up to 131072 elements.*use `scratch`"),
+        (sizes_the_stack_late, 2, "a constant count"),
     ],
 )
 def test_an_error_points_at_the_line(function, line, message):
     line += function.__wrapped__.__code__.co_firstlineno
     with pytest.raises(fs.KernelError, match=rf"test_language.py, line {line}: .*{message}"):
         trace(function)
+
+
+def test_a_parallel_loop_of_one_task_is_still_the_only_one():
+    with pytest.raises(fs.KernelError, match="one parallel loop"):
+        lang.trace_kernel("twice", lambda: [lang.parallel(1), lang.parallel(8)])

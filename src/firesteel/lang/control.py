@@ -60,8 +60,9 @@ def parallel(tasks: Dim, cycles: Dim | None = None) -> Counted:
     """The kernel's outer loop. Its tasks run in any order, on any of the threads. From `cycles`,
     a rough cost of one task, the pool decides how many threads are worth waking."""
     function = ir.function()
-    if function.tasks != 1 or ir.block() is not function.body:
+    if function.is_parallel or ir.block() is not function.body:
         raise KernelError("a kernel has one parallel loop, outside all other loops and branches")
+    function.is_parallel = True
     function.tasks = values.known_at_launch(tasks, "the number of tasks")
     if cycles is not None:
         function.task_cycles = values.known_at_launch(cycles, "the cost of a task")

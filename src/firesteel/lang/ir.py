@@ -89,6 +89,7 @@ class Function:
 
     # The rest is for a kernel, and tells whoever launches it what it needs.
     arguments: dict[Hashable, Any] = field(default_factory=dict)  # Keys, in the order of the words.
+    is_parallel: bool = False
     tasks: Dim = 1
     scratch_bytes: Dim = CACHE_LINE  # The first line is for `memo`.
     task_cycles: Dim | None = None  # The kernel's own estimate for one task.

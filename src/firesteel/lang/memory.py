@@ -16,6 +16,9 @@ from firesteel.lang.ir import CACHE_LINE, INDEX, Instruction, Operand, Type
 from firesteel.lang.values import Number, emit, number
 from firesteel.symbolic import Dim
 
+# An eighth of a thread's usual stack, whose overflow would end the process.
+_LOCAL_BYTES = 1 << 20
+
 
 class Pointer(Operand):
     """The address of elements of one type. `p[i]` reads or writes one, and `p + i` moves on."""
@@ -112,6 +115,10 @@ def pointer_argument(key: Hashable, dtype: DTypeLike) -> Pointer:
 
 def local(dtype: DTypeLike, count: int) -> Pointer:
     """A small array on the stack, aligned to a cache line."""
+    most = _LOCAL_BYTES // dtypes.of(dtype).itemsize
+    if not isinstance(count, int | np.integer) or not 0 <= count <= most:
+        message = f"a local array holds a constant count of up to {most} elements, not {count!r}"
+        raise KernelError(f"{message}: use `scratch`")
     with ir.at_entry():
         return _region(_pointer("stack", dtype, [], count), "a local array", count)
 

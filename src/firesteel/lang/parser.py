@@ -77,7 +77,7 @@ def _rewrite(function: Any, source: list[str]) -> Callable[..., Any]:
     definition = _Rewriter().visit(tree.body[0])
     definition.decorator_list = []
     # Inside this wrapper, the names that the function closes over stay free variables.
-    wrapper: Any = ast.parse(f"def wrapper({', '.join((*code.co_freevars, _FLOW))}): pass")
+    wrapper: Any = ast.parse(f"def wrapper({', '.join({*code.co_freevars, _FLOW})}): pass")
     wrapper.body[0].body = [definition]
     if code.co_name not in code.co_freevars:
         wrapper.body[0].body.insert(0, ast.Global([code.co_name]))

@@ -68,6 +68,9 @@ class Number(Operand):
     def __mod__(self, other: Any) -> Number:
         return self - self // other * other
 
+    def __rmod__(self, other: Any) -> Number:
+        return number(other, self.dtype) % self
+
     def __pow__(self, exponent: int) -> Number:
         if type(exponent) is not int or exponent < 1:
             raise KernelError(f"an exponent must be a positive Python integer, not {exponent!r}")
@@ -116,6 +119,10 @@ def number(x: Any, dtype: DTypeLike | None = None) -> Number:
         dtype = dtypes.FLOAT32 if type(x) is float else np.asarray(x).dtype
     elif type(x) is float and not dtypes.is_float(dtypes.of(dtype)):
         raise KernelError(f"{x} is not a {dtypes.of(dtype).name}: cast the other operand")
+    elif type(x) is int and dtypes.is_integer(held := dtypes.of(dtype)):
+        # Masks of bits are written with or without a sign, so both ranges count.
+        if not -(1 << 8 * held.itemsize - 1) <= x < 1 << 8 * held.itemsize:
+            raise KernelError(f"{x} does not fit {held.name}: cast the other operand")
     array = np.asarray(x).astype(dtype)
     return Number(Type(array.dtype, array.size), constant=array)
 
@@ -258,21 +265,20 @@ def join(vectors: Sequence[Number]) -> Number:
 
 def part(x: Number, first: int, lanes: int) -> Number:
     """Some neighbouring lanes of a vector."""
-    return (
-        x
-        if lanes == x.lanes
-        else x[first]
-        if lanes == 1
-        else shuffle(x, x, range(first, first + lanes))
-    )
+    if lanes == x.lanes:
+        return x
+    return x[first] if lanes == 1 else shuffle(x, x, range(first, first + lanes))
 
 
 def across(combine: Callable[[Number, Number], Number], x: Number, lanes: int = 1) -> Number:
-    """Combine the halves of a vector until it is a scalar, or has this many lanes."""
-    while x.lanes > lanes:
-        half = x.lanes // 2
-        x = combine(part(x, 0, half), part(x, half, half))
-    return x
+    """Combine the parts of a vector until it is a scalar, or has this many lanes."""
+    if x.lanes <= lanes:
+        return x
+    if x.lanes % lanes:
+        raise KernelError(f"a vector of {x.lanes} lanes has no parts of {lanes}")
+    half = x.lanes // lanes // 2 * lanes
+    total = across(combine, combine(part(x, 0, half), part(x, half, half)), lanes)
+    return total if x.lanes == 2 * half else combine(total, part(x, 2 * half, lanes))
 
 
 def any_lane(mask: Number) -> Number:
