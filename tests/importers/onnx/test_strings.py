@@ -84,6 +84,15 @@ def test_nan_is_a_key_and_the_last_of_equal_keys_counts():
     assert y.tolist() == ["b", "c", "_Unused"]
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("int64s", np.int64), ("floats", np.float32)])
+def test_many_keys_in_no_order(kind, dtype):
+    keys = np.random.default_rng(0).integers(-150, 150, 200).astype(dtype).tolist()
+    x, table = np.arange(-160, 160, dtype=dtype), {key: n for n, key in enumerate(keys)}
+    lists = {f"keys_{kind}": keys, "values_int64s": range(200)}
+    (y,) = run(*one_node("LabelEncoder", {"x": x}, domain="ai.onnx.ml", **lists))
+    assert y.tolist() == [table.get(item, -1) for item in x.tolist()]
+
+
 def test_zip_map():
     x = np.float32([[0.25, 0.75], [1, 0]])
     (y,) = run(

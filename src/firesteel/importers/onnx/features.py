@@ -165,7 +165,7 @@ def tf_idf(
         if targets and min_gram_length <= size <= max_gram_length:
             gaps = range(1, max_skip_count + 2 if size > 1 else 2)
             grams = ops.concat([_grams(tokens, size, gap) for gap in gaps], 1)
-            column, found = _look_up(grams, pool, np.array(targets, np.int64))
+            column, found = look_up(grams, pool, np.array(targets, np.int64))
             rows, _ = ops.positions(column.shape)
             counts = ops.scatter(
                 counts, ops.cast(found, counts.dtype), rows, column, function="add"
@@ -185,7 +185,7 @@ def _grams(tokens: Value, size: int, gap: int) -> Value:
     return ops.view(tokens, shape, (row, start + item * gap))
 
 
-def _look_up(grams: Value, pool: np.ndarray, targets: np.ndarray) -> tuple[Value, Value]:
+def look_up(grams: Value, pool: np.ndarray, targets: np.ndarray) -> tuple[Value, Value]:
     """For each n-gram, by binary search: a target, and whether that is of its row of the pool."""
     order = np.lexsort(pool.T[::-1])
     table, steps = ops.constant(pool[order]), len(pool).bit_length()

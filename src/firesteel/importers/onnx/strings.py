@@ -10,10 +10,13 @@ import numpy as np
 from firesteel import dtypes, ops
 from firesteel.dtypes import BOOL, INT64, OBJECT, DType
 from firesteel.graph import Value
-from firesteel.importers.onnx import host
+from firesteel.importers.onnx import features, host
 from firesteel.importers.onnx.refusals import choice, invalid, unsupported
 from firesteel.importers.onnx.registry import classical, operator
 from firesteel.ops import narrow_types
+
+# To compare with this many keys is faster than a binary search.
+_FEW_KEYS = 64
 
 
 def _text(item: Any) -> str:
@@ -106,6 +109,9 @@ def _encode(x: Value, keys: np.ndarray, values: np.ndarray, default: Any) -> Val
     if keys.dtype == OBJECT:
         texts = list(map(_text, keys))
         found = host.call("LabelEncoder", _strings(x), (INT64, x.shape), keys=texts)
+    elif len(keys) > _FEW_KEYS and not np.isnan(keys).any():
+        place, is_known = features.look_up(x[..., None], keys[:, None], np.arange(len(keys)))
+        found = ops.where(is_known, place, -1)
     else:
         column, row = x[..., None], ops.constant(keys)
         matches = ops.equal(column, row) | (ops.is_nan(column) & ops.is_nan(row))
