@@ -25,6 +25,7 @@ X = np.concatenate(
     [
         RANDOM.integers(0, 2**32, 400_000, np.uint32).view(np.float32),
         RANDOM.uniform(-10, 10, 400_000).astype(np.float32),
+        RANDOM.uniform(-87, 87, 50_000).astype(np.float32),
         RANDOM.uniform(-110, 110, 200_000).astype(np.float32),
         np.array([0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, 88.72, 88.73, 1e-45], np.float32),
     ]
@@ -33,7 +34,7 @@ X = np.concatenate(
 
 def assert_within_bound(name, actual, exact):
     bound = float(re.search(r"Within ([\d.]+) ULP", getattr(lang.math, name).__doc__)[1])
-    rounded = exact.astype(np.float32)
+    rounded = exact.astype(actual.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))
@@ -60,6 +61,27 @@ def test_the_bound_of_powers_holds(tiles):
     engine = graphs.build(graphs.trace(ops.power, ("n",), ("n",)), tiles)
     with np.errstate(all="ignore"):
         assert_within_bound("pow", engine.run([x, y])["y0"], x.astype(float) ** y.astype(float))
+
+
+@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_the_bound_holds_in_float64(name, tiles):
+    any_bits = RANDOM.integers(0, 2**64, 100_000, np.uint64).view(float)
+    spread = [RANDOM.uniform(-limit, limit, 100_000) for limit in (1, 20, 700, 760)]
+    x = np.concatenate([any_bits, *spread, X[-9:], [709.78, 709.79, -745.13, -745.14]])
+    engine = graphs.build(graphs.trace(lambda x: ops.apply(name, x), ("float64", ("n",))), tiles)
+    with np.errstate(all="ignore"):
+        assert_within_bound(name, engine.run(x)["y0"], EXACT[name](x.astype(np.longdouble)))
+
+
+@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
+@pytest.mark.parametrize(("dtype", "lowest"), [("float32", -110), ("float64", -760)])
+def test_the_exponential_of_a_softmax_keeps_the_bound(dtype, lowest, tiles):
+    traced = graphs.trace(lambda x: ops.exp(x - ops.reduce_max(x, 1, True)), (dtype, ("m", 1000)))
+    x = RANDOM.uniform(lowest, 0, (200, 1000)).astype(dtype)
+    x[:, :4] = 0, -np.inf, -1e4, np.finfo(dtype).min
+    (y,) = graphs.build(traced, tiles).run(x).values()
+    assert_within_bound("exp_nonpositive", y, np.exp(x.astype(np.longdouble)))
 
 
 @pytest.mark.parametrize("function", [ops.erf, ops.tanh])

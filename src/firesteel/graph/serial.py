@@ -57,7 +57,7 @@ class Sort(Primitive):
 class Suppress(Primitive):
     """Greedy non-maximum suppression: which of the boxes `[..., N, 4]` to keep.
 
-    Boxes come best first, as float32 `(low0, low1, high0, high1)`. The other inputs are how many
+    Boxes come best first, each as two opposite corners in float32. The other inputs are how many
     of each row's boxes are candidates (`[...]`, int64), the most to keep in a row (an int64
     scalar), and the overlap (a float32 scalar) above which a kept box suppresses a later one.
     """
@@ -73,7 +73,8 @@ class Suppress(Primitive):
         boxes, candidates, most, overlap = inputs
         keep = np.zeros(boxes.shape[:-1], bool)
         for row in np.ndindex(candidates.shape):
-            low, high = boxes[row][:, :2], boxes[row][:, 2:]
+            corners = boxes[row].reshape(-1, 2, 2)
+            low, high = corners.min(1), corners.max(1)
             areas = (high - low).prod(-1)
             kept: list[int] = []
             for n in range(min(int(candidates[row]), len(areas))):

@@ -1,17 +1,20 @@
-"""Vector math on float32. Each bound is the worst error found, in units in the last place (ULP),
-with and without fused multiply-add. NaN and infinities give what the C library gives.
+"""Vector math on float32, and `exp` and `tanh` on float64 too. Each bound is the worst error found,
+in units in the last place (ULP), with and without fused multiply-add. NaN and infinities give what
+the C library gives.
 
 The coefficients are minimax fits of the relative error, on the interval stated.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from firesteel.dtypes import FLOAT32, FLOAT64, INT32
+from firesteel.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from firesteel.lang.control import call
 from firesteel.lang.parser import kernel
 from firesteel.lang.values import (
     Number,
+    across,
     any_lane,
     bitcast,
     cast,
@@ -24,12 +27,29 @@ from firesteel.lang.values import (
     vector,
 )
 
-# (exp(r) - 1 - r) / r², for |r| <= ln(2) / 2.
-_EXP = (0.499999996, 0.166665772, 0.0416668536, 0.00836316223, 0.00139012938)
-# ln(2) in two parts. The first has so few bits that its product with any exponent is exact.
+
+@dataclass(frozen=True)
+class _Format:
+    integer: DType  # Of the same width.
+    fraction_bits: int
+    bias: int  # Of the exponent.
+    # ln(2) in two parts. The first has so few bits that its product with any exponent is exact.
+    ln2: tuple[float, float]
+    exp: tuple[float, ...]  # (exp(r) - 1 - r) / r², for |r| <= ln(2) / 2.
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to an integer, and leaves that integer in the low bits."""
+        return 1.5 * 2**self.fraction_bits
+
+
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
-# Adding this rounds to an integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2**23
+_EXP = (0.499999996, 0.166665772, 0.0416668536, 0.00836316223, 0.00139012938)
+_TAYLOR = tuple(1 / math.factorial(n) for n in range(2, 14))
+_FORMATS = {
+    FLOAT32: _Format(INT32, 23, 127, _LN2, _EXP),
+    FLOAT64: _Format(INT64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), _TAYLOR),
+}
 # erf(x) / x in x², for |x| <= 1.
 _ERF_SMALL = (1.12837912, -0.376123262, 0.112801801, -0.0267113114, 0.00491755135, -0.00056314213)
 # The eighth root of erfc(1 + t), for t up to 3, where erf rounds to 1. It is nearly straight.
@@ -73,45 +93,64 @@ def polynomial(x: Number, coefficients: Sequence[float]) -> Number:
     return total
 
 
-def _reduced(x: Number) -> tuple[Number, Number]:
-    """`r` and `n` with `x = r + n * ln(2)`. The low bits of `n` are the exponent."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    return fma(n, -_LN2[1], fma(n, -_LN2[0], x)), bitcast(shifted, INT32)
+def _whole(x: Number, scale: float, bias: int) -> tuple[Number, Number]:
+    """The integer `n` nearest to `x * scale`, and the float whose exponent field is `n + bias`."""
+    form = _FORMATS[x.dtype]
+    shifted = fma(x, scale, form.rounder + bias)
+    power = bitcast(bitcast(shifted, form.integer) << form.fraction_bits, x.dtype)
+    return shifted - (form.rounder + bias), power
 
 
-def _exp_parts(x: Number) -> tuple[Number, Number]:
-    """`m` and the bits of `n`, with `exp(x) = m * 2**n`."""
-    r, bits = _reduced(x)
-    return polynomial(r, (1.0, 1.0, *_EXP)), bits
+def _exp_parts(x: Number, lift: int = 0) -> tuple[Number, Number, Number]:
+    """`m`, `n` and `2**(n + lift)`, where `exp(x) = m * 2**(n + lift)`. The power is right only if
+    it is a normal number. One step below those, it is zero."""
+    form = _FORMATS[x.dtype]
+    n, power = _whole(x, 1 / math.log(2), form.bias + lift)
+    r = fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))
+    return polynomial(r, [c / 2**lift for c in (1.0, 1.0, *form.exp)]), n, power
 
 
 def _power_of_two(n: Number) -> Number:
-    return bitcast((n + 127) << 23, FLOAT32)
+    return _whole(n, 1.0, _FORMATS[n.dtype].bias)[1]
+
+
+def _any_beyond(x: Number, limit: float) -> Number:
+    """Whether any lane is NaN, or larger than this in size."""
+    integer = _FORMATS[x.dtype].integer
+    sizes = bitcast(abs(x), integer)
+    if x.lanes % 32 == 0:  # Several registers: to join their masks would take shuffles.
+        sizes = across(maximum, sizes, x.lanes // 4)
+    return any_lane(sizes > bitcast(number(limit, x.dtype), integer))
 
 
 @kernel
 def exp(x: Number) -> Number:
     """Within 1.5 ULP, through the subnormal results too."""
-    if any_lane(abs(x) > 87.0):
-        vanishes = x < -104.0  # Kept out of the products, since underflow is slow on some cores.
-        m, bits = _exp_parts(select(vanishes, 0.0, minimum(x, 89.0)))
-        n = bits - bitcast(number(_ROUNDER), INT32)
-        result = select(vanishes, 0.0, m * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+    form = _FORMATS[x.dtype]
+    if _any_beyond(x, (form.bias - 1.5) * math.log(2)):
+        # Kept out of the products, since underflow is slow on some cores.
+        vanishes = x < -(form.bias + form.fraction_bits + 1) * math.log(2)
+        m, n, _ = _exp_parts(select(vanishes, 0.0, minimum(x, (form.bias + 2) * math.log(2))))
+        half = unary("floor", n * 0.5)
+        result = select(vanishes, 0.0, m * _power_of_two(half) * _power_of_two(n - half))
     else:
-        m, bits = _exp_parts(x)
-        result = m * _power_of_two(bits)
+        m, _, power = _exp_parts(x)
+        result = m * power
     return result
 
 
-def exp_nonpositive(x: Number) -> Number:
-    """`exp` for softmax, where `x <= 0`. Within 1.5 ULP, and zero below exp(-87)."""
-    m, bits = _exp_parts(maximum(x, -87.0))
-    return select(x < -87.0, 0.0, m * _power_of_two(bits))
+def exp_nonpositive(x: Number, has_subnormals: bool = False) -> Number:
+    """`exp` for softmax, where `x <= 0`. Within 1.5 ULP. Subnormal results, which slow the products
+    that they enter, are zero unless they are asked for, and so are the least normal ones."""
+    form = _FORMATS[x.dtype]
+    lift = form.fraction_bits + 1 if has_subnormals else -1
+    m, _, power = _exp_parts(maximum(x, -(form.bias + lift) * math.log(2)), lift)
+    return m * power
 
 
 def _with_sign_of(x: Number, magnitude: Number) -> Number:
-    return bitcast(bitcast(magnitude, INT32) | bitcast(x, INT32) & -(2**31), FLOAT32)
+    integer, sign = _FORMATS[x.dtype].integer, -(1 << 8 * x.dtype.itemsize - 1)
+    return bitcast(bitcast(magnitude, integer) | bitcast(x, integer) & sign, x.dtype)
 
 
 def erf(x: Number) -> Number:
@@ -127,10 +166,17 @@ def erf(x: Number) -> Number:
 
 def tanh(x: Number) -> Number:
     """Within 2.5 ULP. It reaches 1, and never passes it."""
-    r, bits = _reduced(minimum(abs(x) + abs(x), 20.0))
-    power, excess = _power_of_two(bits), fma(r * r, polynomial(r, _EXP), r)
-    less_one = fma(excess, power, power - 1.0)
-    return _with_sign_of(x, less_one / (less_one + 2.0))
+    form, size = _FORMATS[x.dtype], minimum(abs(x), 20.0)
+    n, power = _whole(size, 2 / math.log(2), form.bias)
+    # One part of ln(2) is enough: the curve flattens faster than that error grows.
+    r = fma(n, -math.log(2), size + size)
+    less_one = fma(fma(r * r, polynomial(r, form.exp), r), power, power - 1.0)
+    plus_one = less_one + 2.0
+    result = less_one / plus_one
+    if x.dtype == FLOAT64:  # Accuracy is what that is for, so make up for the divisor's rounding.
+        gained = select(less_one < 2.0, plus_one - 2.0 - less_one, 0.0)
+        result = fma(result * gained, fma(result, -0.5, 0.5), result)
+    return _with_sign_of(x, result)
 
 
 def _near_one(bits: Number) -> tuple[Number, Number]:
@@ -160,7 +206,7 @@ def pow(x: Number, y: Number) -> Number:
     doublings = fma(s, series, cast(exponent, FLOAT64)) * cast(y, FLOAT64)
     whole = unary("round", doublings)
     r, n = cast((doublings - whole) * math.log(2), FLOAT32), cast(whole, FLOAT32)
-    result = polynomial(r, (1.0, 1.0, *_EXP)) * _power_of_two(bitcast(n + _ROUNDER, INT32))
+    result = polynomial(r, (1.0, 1.0, *_EXP)) * _power_of_two(n)
     is_zero = (bitcast(x, INT32) == 0) & (y > 0.0)
     is_usual = is_zero | (x >= 2.0**-126) & (x < math.inf) & (abs(n) < 126.0)
     result = select(is_zero, 0.0, result)

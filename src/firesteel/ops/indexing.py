@@ -92,9 +92,10 @@ def take_along_axis(x: Value, index: Value, axis: int) -> Value:
 def flat_nonzero(mask: Value) -> Value:
     """The row-major offsets of the true elements. Their count is a new size."""
     flat = views.reshape(elementwise.cast(mask, dtypes.BOOL), [mask.size])
-    ones = elementwise.cast(flat, dtypes.INT64)
-    count = to_size(reductions.reduce_sum(ones), hint=max(symbolic.hint(mask.size) // 4, 1))
+    totals = reductions.scan("add", elementwise.cast(flat, dtypes.INT64), 0)
+    last = views.narrow(views.pad(totals, [1], [0]), 0, mask.size, 1)
+    count = to_size(last, hint=max(symbolic.hint(mask.size) // 4, 1))
     # Each false element writes to one spare slot past the end.
-    slots = elementwise.where(flat, reductions.scan("add", ones, 0) - 1, count)
+    slots = elementwise.where(flat, totals - 1, count)
     offsets = scatter(views.full([count + 1], 0, dtypes.INT64), arange(mask.size), slots)
     return views.narrow(offsets, 0, 0, count)

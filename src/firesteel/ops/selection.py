@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from firesteel import dtypes, ops, symbolic
+from firesteel import dtypes, ops
 from firesteel.graph import Value, emit
 from firesteel.graph.serial import Suppress
 from firesteel.symbolic import Dim
@@ -98,11 +98,6 @@ def non_max_suppression(
         scores = ops.where(passes, scores, -math.inf)
     order = ops.argsort(scores, 2, True, longest)
     image, _, _, side = ops.positions((images, classes, longest, 4))
-    _, _, _, at = symbolic.axes(side.shape)
-    one, other = (
-        ops.gather_unchecked(corners, image, order[..., None], ops.iota(side.shape, at % 2 + start))
-        for start in (0, 2)
-    )
-    ranked = ops.where(side < 2, ops.minimum(one, other), ops.maximum(one, other))
+    ranked = ops.gather_unchecked(corners, image, order[..., None], side)
     image, label, rank = nonzero(emit(Suppress(), ranked, candidates, most, overlap))
     return ops.stack([image, label, ops.gather_unchecked(order, image, label, rank)], 1)

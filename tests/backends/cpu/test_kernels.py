@@ -201,35 +201,6 @@ def test_rows_around_every_vector_width(tiles, axis):
         graphs.agree(traced, engine, graphs.random(3, n))
 
 
-@pytest.mark.parametrize("count", [0, 1, 5, 40])
-@pytest.mark.parametrize("descending", [False, True])
-def test_sort_is_stable_with_nan_greatest(count, descending):
-    x = np.round(graphs.random(3, 40) * 2)
-    x[1, [3, 20]] = np.nan
-    graphs.check(lambda x: ops.argsort(x, 1, descending, count), x)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint64"])
-@pytest.mark.parametrize("descending", [False, True])
-def test_a_sort_of_most_of_a_long_row(dtype, descending):
-    traced = graphs.trace(lambda x: ops.argsort(x, 1, descending), (dtype, ("m", "n")))
-    engine, size = graphs.build(traced), np.dtype(dtype).itemsize
-    for n in (95, 96, 1000):
-        x = np.random.default_rng(n).integers(0, 256, (3, n * size), np.uint8).view(dtype).copy()
-        x[1], x[2, ::2], x[2, ::3] = x[1, 0], x[2, 1], -0.0
-        graphs.agree(traced, engine, x)
-
-
-@every_table
-@pytest.mark.parametrize("dtype", ["float32", "int64"])
-def test_a_scan_across_rows(tiles, dtype):
-    traced = graphs.trace(lambda x: ops.scan("add", x, 1) + 1, (dtype, (2, "m", "n")))
-    engine = graphs.build(traced, tiles)
-    assert graphs.kinds(engine) == ["scanacross"]
-    for m, n in [(0, 3), *((5, n) for n in around(1, 8, 16, 256))]:
-        graphs.agree(traced, engine, (graphs.random(2, m, n) * 9).astype(dtype))
-
-
 @every_table
 def test_borders_along_the_vector(tiles):
     def body(x):

@@ -136,7 +136,7 @@ def compute(function: str, *operands: Number) -> Number:
     if function == "div":
         return operands[0] / operands[1]
     alike = [lang.splat(x, max(x.lanes for x in operands)) for x in operands]
-    if function in _VECTOR_MATH and operands[0].dtype == FLOAT32:
+    if function in (_VECTOR_MATH if operands[0].dtype == FLOAT32 else ("exp", "tanh")):
         return _VECTOR_MATH[function](*alike)
     return math.library("fmod" if function == "rem" else function, *alike)
 
@@ -147,7 +147,11 @@ def _extreme(function: str, a: Number, b: Number) -> Number:
     picked = (lang.minimum if function == "min" else lang.maximum)(a, b)
     # That passes on a NaN in `a` alone, which is enough for ReLU and clipping.
     is_number = b.constant is not None and not np.isnan(b.constant).any()
-    return picked if is_number or not dtypes.is_float(a.dtype) else select(b != b, b, picked)
+    if is_number or not dtypes.is_float(a.dtype):
+        return picked
+    # All ones are a NaN, and a comparison gives them. A choice of `b` would cost a slower blend.
+    bits = bitcast(picked, f"int{8 * a.dtype.itemsize}")
+    return bitcast(bits | -cast(b != b, bits.dtype), a.dtype)
 
 
 def _shift(function: str, x: Number, count: Number) -> Number:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from firesteel import dtypes, lang, symbolic
-from firesteel.backends.cpu import arithmetic, rounding
+from firesteel.backends.cpu import arithmetic, shortcuts
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.program import FAILURE_RECORD, Slot
 from firesteel.format import abi
@@ -85,7 +85,10 @@ class Scope:
         memory = buffer(place.detail, place.dtype)
         bits = lang.splat(arithmetic.to_memory(value, place.dtype, self.target), self.lanes)
         offset, stride = self._address(place)
-        if stride == 1 or self.lanes == 1:
+        if stride == 1 and self.mask is not None and self.mask.constant is not None:
+            # A tail of known length. Some cores take a dozen cycles for a store with a mask.
+            memory.store(offset, lang.part(bits, 0, int(self.mask.constant.sum())))
+        elif stride == 1 or self.lanes == 1:
             memory.store(offset, bits, self.mask)
         elif stride is not None and self.mask is None:
             for lane in range(self.lanes):
@@ -105,7 +108,7 @@ class Scope:
         return arithmetic.apply("cast", term.dtype, index.dtype, [index], self.target)
 
     def _apply(self, term: Term) -> Number:
-        if (short := rounding.shortcut(term, self.value, self.target)) is not None:
+        if (short := shortcuts.value(term, self.value, self.target)) is not None:
             return short
         operands = [self.value(operand) for operand in term.operands]
         source = term.operands[-1].dtype
@@ -239,14 +242,12 @@ class Scope:
         return result
 
     def _condition(self, dim: Dim) -> Number:
-        (factors, scale), *others = symbolic.terms(dim).items()
         result = lang.number(True)
-        for factor in factors if scale == 1 and not others else [dim]:
-            is_bound = isinstance(factor, Call) and factor.function == "nonnegative"
-            stride = self._stride(factor.arguments[0]) if is_bound else None  # type: ignore[union-attr]
-            if isinstance(stride, int) and 0 < abs(stride) < 2**20:
-                # An edge of a pad. Clamped, it can be compared in lanes as narrow as the data's.
-                first = lang.number(self.size(factor.arguments[0]))  # type: ignore[union-attr]
+        for factor, slack in _edges(dim).items():
+            stride = None if slack is None else self._stride(slack)
+            if slack is not None and isinstance(stride, int) and 0 < abs(stride) < 2**20:
+                # Clamped, it can be compared in lanes as narrow as the data's.
+                first = lang.number(self.size(slack))
                 near = lang.cast(lang.minimum(lang.maximum(first, -(2**30)), 2**30), dtypes.INT32)
                 result &= lang.lane_numbers(self.lanes, dtypes.INT32) * stride + near >= 0
             else:
@@ -259,22 +260,27 @@ class Scope:
         failed = ~valid if self.mask is None else ~valid & self.mask
         if lang.any_lane(failed):
             lowest = dtypes.extremes(value.dtype)[0]
-            culprit = lang.across(
-                lang.maximum, _to_power_of_two(lang.select(failed, value, lowest))
-            )
+            culprit = lang.across(lang.maximum, lang.select(failed, value, lowest))
             report(term.detail, {VALUE: lang.cast(culprit, dtypes.INT64)})
         return lang.select(valid, value, 0)
 
 
-def _distances(edges: Dim, loops: Sequence[Any]) -> list[tuple[Dim, int]] | None:
+def _edges(condition: Dim) -> dict[Dim, Dim | None]:
+    """The factors of a pad's condition. Each that is a bound comes with its slack: the expression
+    that it keeps from being negative."""
+    (factors, scale), *others = symbolic.terms(condition).items()
+    return {
+        x: x.arguments[0] if isinstance(x, Call) and x.function == "nonnegative" else None
+        for x in (factors if scale == 1 and not others else [condition])
+    }
+
+
+def _distances(condition: Dim, loops: Sequence[Any]) -> list[tuple[Dim, int]] | None:
     """For a product of linear bounds: each one's least slack over all loops but the first, and its
     slope along the first."""
-    (factors, scale), *others = symbolic.terms(edges).items()
     found = []
-    for factor in factors:
-        if others or scale != 1 or not isinstance(factor, Call) or factor.function != "nonnegative":
-            return None
-        form = symbolic.affine(factor.arguments[0], loops)
+    for slack in _edges(condition).values():
+        form = None if slack is None else symbolic.affine(slack, loops)
         if form is None or not all(isinstance(slope, int) for slope in form[1]):
             return None
         slope, *rest = map(int, form[1])
@@ -294,11 +300,6 @@ def steepest(dim: Dim, loop: Any) -> float:
             else:
                 total += abs(scale) if not others and first is loop else math.inf
     return total
-
-
-def _to_power_of_two(x: Number) -> Number:
-    lanes = 1 << (x.lanes - 1).bit_length()
-    return x if lanes == x.lanes else lang.shuffle(x, x, [n % x.lanes for n in range(lanes)])
 
 
 @kernel

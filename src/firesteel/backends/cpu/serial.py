@@ -22,9 +22,9 @@ from firesteel.symbolic import Dim, Shape
 
 Write = Callable[[Any, Number], None]
 
-# Enough for long reads, and few enough to give each thread some.
-_SIDE_BY_SIDE = 256
-_DIGITS = 256
+# A page of float32. With less, each core fetches ahead into the lines that the next is writing.
+_SIDE_BY_SIDE = 1024
+_DIGITS, _PLACE_MASK, _BATCH = 256, 2**32 - 1, 8
 # A pass for each digit beats a heap that keeps this many, if they are this share of the row.
 _RADIX_COUNT, _RADIX_SHARE = 96, 16
 
@@ -97,7 +97,7 @@ def generate_scan_across(spec: Kernel, target: Target) -> Dim:
             start = lang.number(here.size(stretch * _SIDE_BY_SIDE))
             stop = lang.minimum(start + _SIDE_BY_SIDE, extent(side))
             here = here.at(dict(zip(others, map(here.size, places), strict=True)))
-            for n in range(0, _SIDE_BY_SIDE, lanes):
+            for n in range(0, stop - start, lanes):
                 totals.store(n, identity)
             for n in range(extent(step)):
                 row = here.at({step: n})
@@ -121,46 +121,66 @@ def generate_sort(spec: Kernel, target: Target) -> Dim:
     assert isinstance(sort, Sort) and isinstance(x, Strided)
     length = x.shape[-1]
     is_most = symbolic.at_least(sort.count, symbolic.maximum(_RADIX_COUNT, length // _RADIX_SHARE))
-    keys, places = (
-        lang.scratch(INT64, symbolic.select(is_most, 2 * length, sort.count)) for _ in "kp"
-    )
+    is_most *= symbolic.at_least(_PLACE_MASK, length)
+    memory = lang.scratch(INT64, 2 * symbolic.select(is_most, length, sort.count))
 
     @kernel
     def row(scope: Scope, position: Shape, write: Write) -> None:
-        def key(n: Any) -> Number:
-            return _key(elements[n], sort.descending)
-
-        elements = scope.pointer(x, (*position, 0))
+        elements = _Row(scope.pointer(x, (*position, 0)), length, sort.descending)
         if scope.size(is_most):
-            order = _by_digits(key, keys, places, length)
+            order = _by_digits(elements, memory)
             for n in range(sort.count):
-                write(n, order[n])
+                write(n, order[n] & _PLACE_MASK)
         else:
-            _by_heap(key, keys, places, length, lang.number(sort.count), write)
+            _by_heap(elements, memory, lang.number(sort.count), target.lanes(x.dtype), write)
 
     _rows(spec, target, row)
-    return symbolic.product(x.shape) * 4 + volume(spec.rows) * 100
+    return symbolic.product(x.shape) + volume(spec.rows) * 100
+
+
+@dataclass(frozen=True)
+class _Row:
+    elements: Pointer
+    length: Dim
+    descending: bool
+
+    def key(self, n: Any) -> Number:
+        """An int64 that sorts as element `n` should. A narrow one's is all in the upper half."""
+        x = self.elements[n]
+        spare = 64 - 8 * x.dtype.itemsize
+        if dtypes.is_float(x.dtype):
+            size = lang.bitcast(lang.select(x != x, math.nan, abs(x)), f"int{64 - spare}")
+            key = lang.cast(lang.select(x < 0.0, -size, size), INT64) << spare
+        else:
+            key = lang.cast(x, INT64) << spare ^ (0 if x.dtype.kind == "i" else -(2**63))
+        return ~key if self.descending else key
+
+    def may_precede(self, n: Any, lanes: int, other: Number) -> Number:
+        """Whether any of some elements from `n` on is better than `other`, or either is NaN."""
+        x = self.elements.load(n, lanes)
+        return lang.any_lane(~(x <= other if self.descending else x >= other))
 
 
 @kernel
-def _by_heap(
-    key_of: Callable[[Any], Number],
-    keys: Pointer,
-    places: Pointer,
-    length: Dim,
-    count: Number,
-    write: Write,
-) -> None:
+def _by_heap(row: _Row, keys: Pointer, count: Number, lanes: int, write: Write) -> None:
     """A heap holds the best `count` so far, with the worst of them on top."""
+    places, length = keys + count, lang.select(count > 0, row.length, 0)
     for n in range(count):
-        keys[n], places[n] = key_of(n), n
+        keys[n], places[n] = row.key(n), n
     for n in range(count // 2):
         parent = count // 2 - 1 - n
         _sift(keys, places, count, parent, keys[parent], places[parent])
-    for n in range(count, lang.select(count > 0, length, 0)):
-        key = key_of(n)
-        if key < keys[0]:
-            _sift(keys, places, count, 0, key, n)
+    first = count
+    while first < length:
+        worst = row.elements[places[0]]
+        while _lacks_better(row, first, lanes, worst):
+            first += lanes
+        stop = lang.minimum(first + lanes, length)
+        for n in range(first, stop):
+            key = row.key(n)
+            if key < keys[0]:
+                _sift(keys, places, count, 0, key, n)
+        first = stop
     for n in range(count):
         last = count - 1 - n
         write(last, places[0])
@@ -168,42 +188,65 @@ def _by_heap(
 
 
 @kernel
-def _by_digits(
-    key_of: Callable[[Any], Number], keys: Pointer, places: Pointer, length: Dim
-) -> Pointer:
-    """A radix sort between the two halves of the arrays. It skips the bits that all keys share."""
-    starts, differing, source = lang.local(INT64, _DIGITS), lang.number(0), lang.number(0)
-    for n in range(length):
-        keys[n], places[n] = key_of(n) ^ -(2**63), n
-        differing |= keys[n] ^ keys[0]
-    shift = lang.number(0)
-    while shift < 64:
-        if differing >> shift & 1:
-            for digit in range(_DIGITS):
-                starts[digit] = 0
-            for n in range(source, source + length):
-                starts[keys[n] >> shift & _DIGITS - 1] += 1
-            total = length - source
-            for digit in range(_DIGITS):
-                starts[digit], total = total, total + starts[digit]
-            for n in range(source, source + length):
-                key = keys[n]
-                at = starts[key >> shift & _DIGITS - 1]
-                starts[key >> shift & _DIGITS - 1], keys[at], places[at] = at + 1, key, places[n]
-            source, shift = length - source, shift + 7
-        shift += 1
-    return places + source
+def _lacks_better(row: _Row, first: Number, lanes: int, worst: Number) -> Number:
+    """Whether a whole vector starts here, and none of it can enter the heap."""
+    lacks = first + lanes <= row.length
+    if lacks:
+        lacks = ~row.may_precede(first, lanes, worst)
+    return lacks
 
 
-def _key(x: Number, descending: bool) -> Number:
-    """An int64 that sorts as `x` should."""
-    if dtypes.is_float(x.dtype):
-        size = lang.bitcast(lang.select(x != x, math.nan, abs(x)), f"int{8 * x.dtype.itemsize}")
-        bits = lang.cast(size, INT64) << 64 - 8 * x.dtype.itemsize
-        key = lang.select(x < 0.0, -bits, bits)
-    else:
-        key = lang.cast(x, INT64) ^ (-(2**63) if x.dtype == dtypes.UINT64 else 0)
-    return ~key if descending else key
+@kernel
+def _by_digits(row: _Row, memory: Pointer) -> Pointer:
+    """A radix sort of words that hold half of a key above a place, between the two halves of the
+    memory. A key of 64 bits takes a round for each half. Bits that all keys share are skipped."""
+    starts, words, spare = lang.local(INT64, _DIGITS), memory, memory + row.length
+    halves = (32, 0) if row.elements.dtype.itemsize == 8 else (0,)
+    for half in halves:
+        some, every = lang.number(0), lang.number(-1)
+        for n in range(row.length):
+            place = n if half == halves[0] else words[n] & _PLACE_MASK
+            word = (row.key(place) ^ -(2**63)) << half & ~_PLACE_MASK | place
+            words[n], some, every = word, some | word, every & word
+        shift = lang.number(32)
+        while shift < 64:
+            if (some ^ every) >> shift & 1:
+                _by_digit(words, spare, row.length, shift, starts)
+                words, spare, shift = spare, words, shift + 7
+            shift += 1
+    return words
+
+
+@kernel
+def _by_digit(words: Pointer, into: Pointer, length: Dim, shift: Number, starts: Pointer) -> None:
+    def count(batch: list[Number]) -> list[Number]:
+        places = []
+        for digit in [word >> shift & _DIGITS - 1 for word in batch]:
+            places.append(starts[digit])
+            starts[digit] = places[-1] + 1
+        return places
+
+    def move(batch: list[Number]) -> None:
+        for word, place in zip(batch, count(batch), strict=True):
+            into[place] = word
+
+    for digit in range(_DIGITS):
+        starts[digit] = 0
+    _in_batches(words, length, count)
+    total = lang.number(0)
+    for digit in range(_DIGITS):
+        starts[digit], total = total, total + starts[digit]
+    _in_batches(words, length, move)
+
+
+@kernel
+def _in_batches(words: Pointer, length: Dim, body: Callable[[list[Number]], Any]) -> None:
+    """Several words at a time, since a load may wait for the addresses of the stores before it."""
+    whole = length // _BATCH * _BATCH
+    for first in range(0, whole, _BATCH):
+        body([words[first + n] for n in lang.unroll(_BATCH)])
+    for n in range(whole, length):
+        body([words[n]])
 
 
 @kernel
@@ -236,22 +279,22 @@ def generate_suppress(spec: Kernel, target: Target) -> Dim:
     def row(scope: Scope, position: Shape, write: Write) -> None:
         own, limit = scope.pointer(boxes, (*position, 0, 0)), scope.pointer(most, ())[0]
         offered, threshold = scope.pointer(candidates, position)[0], scope.pointer(overlap, ())[0]
-        count = lang.number(0)
-        for n in range(total):
-            keeps = (n < offered) & (count < limit)
-            if keeps:
-                box = [own[n * boxes.strides[-2] + side] for side in lang.unroll(4)]
-                first = lang.number(0)
-                while keeps & (first < count):
-                    others = [sides.load(first, lanes) for sides in kept]
-                    clashes = _overlaps(box, others, threshold) & lang.first_lanes(
-                        count - first, lanes
-                    )
-                    keeps, first = ~lang.any_lane(clashes), first + lanes
-                for sides, side in zip(kept, box, strict=True):
-                    sides[count] = side
-                count += lang.cast(keeps, INT64)
+        n, count = lang.number(0), lang.number(0)
+        while (n < lang.minimum(offered, total)) & (count < limit):
+            corners = [own[n * boxes.strides[-2] + side] for side in lang.unroll(4)]
+            box = [arithmetic.compute(f, *corners[at::2]) for f in ("min", "max") for at in (0, 1)]
+            keeps, first = lang.number(True), lang.number(0)
+            while keeps & (first < count):
+                others = [sides.load(first, lanes) for sides in kept]
+                is_there = lang.first_lanes(count - first, lanes)
+                keeps = ~lang.any_lane(_overlaps(box, others, threshold) & is_there)
+                first += lanes
+            for sides, side in zip(kept, box, strict=True):
+                sides[count] = side
             write(n, keeps)
+            n, count = n + 1, count + lang.cast(keeps, INT64)
+        for rest in range(n, total):
+            write(rest, lang.number(False))
 
     _rows(spec, target, row)
     return volume(spec.rows) * 50
