@@ -38,6 +38,7 @@ def check(engine, tmp_path, is_half, tf32=False):
         is_product = variant.name in ("tiledmatmul", "tiledconv", "flashattention")
         assert uses_tensor_cores == (is_product and (is_half or tf32)), variant.tile
         assert bool(variant.ptx) != variant.starts_early
+        assert b"device.py" not in variant.cubin + variant.ptx
         # Rows of a ragged length are unaligned.
         if variant.name == "tiledconv" or (
             length % 8 == 0 and (is_product or variant.name == "reduce")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from firesteel import dtypes, graph, ops, symbolic
-from firesteel.backends.cuda import sorting, tiles
+from firesteel.backends.cuda import loop_kernel, sorting, tiles
 from firesteel.backends.cuda.targets import HOPPER, PORTABLE, Settings
 from firesteel.graph import emit
 from firesteel.graph.primitives import Iota, Scatter
@@ -113,6 +113,12 @@ def test_convolutions(gpu, dtype, shape, filters, windows, groups):
     )
 
 
+def test_each_lane_takes_a_large_window_among_many_rows(gpu):
+    w, conv = random(8, 1, 7, 7), Conv((Window(7, 1, 1, 3, 3),) * 2, 8)
+    with mock.patch.object(loop_kernel, "_MANY_ROWS", 1):
+        engines.check(lambda x: emit(conv, x, graph.constant(w)), random(2, 8, 5, 9))
+
+
 def attention(q, k, v, mask):
     scores = ops.widen(q @ ops.transpose(k, (0, 2, 1))) * 0.2 + mask
     return ops.cast(softmax(scores), v.dtype) @ v
@@ -162,6 +168,14 @@ def test_reductions_with_every_size_free(gpu, dtype):
     engine = engines.build(traced)
     for shape in [(70, 3, 300), (1, 1, 1), (0, 2, 5), (2, 3, 0)]:
         engines.agree(traced, engine, (random(*shape) * 9).astype("i").astype(dtype))
+
+
+def test_a_few_long_rows_are_shared_among_blocks(gpu):
+    traced = graphs.trace(lambda x: [softmax(x), ops.reduce_min(x, (0, 2))], ("n", 2, 20001))
+    engine = engines.build(traced)
+    assert "float32[n, 2, 10]" in [launch.result for launch in engine.program.launches]
+    for n in (0, 2):
+        engines.agree(traced, engine, random(n, 2, 20001))
 
 
 def test_transposes_and_pads(gpu):

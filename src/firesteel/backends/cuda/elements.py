@@ -154,7 +154,14 @@ class Scope(Indices):
 
     def _masked(self, term: Term) -> Code:
         holds = self.condition(term.indices[0])
-        inside, outside = self.where(holds).value(term.operands[0]), self.value(term.operands[1])
+        load, fill = term.operands
+        while (load.kind, load.detail) == ("apply", "cast"):
+            (load,) = load.operands
+        inside = self.where(holds).value(term.operands[0])
+        is_zero = fill.kind == "constant" and not any(fill.detail)
+        if is_zero and load.kind == "load" and ("bits", load) not in self.known:
+            return inside  # A masked read gives zeros by itself.
+        outside = self.value(fill)
         return self.source.let(f"tl.where({holds}, {inside}, {outside})", holds, inside, outside)
 
     def _checked(self, term: Term) -> Code:

@@ -21,7 +21,10 @@ from firesteel.symbolic import Dim
 _BLOCK = 1024
 # A row up to this long stays in registers, and is read once for all its reductions.
 _RESIDENT = 8192
-_UNROLLED = 32
+# A lane takes a window alone if it is this short, or among few rows half as long.
+_UNROLLED, _MANY_ROWS = 64, 32768
+# With a lane for each thread, Triton would pass each tap's weights through shared memory.
+_WINDOW_LANES = 64
 _PER_WARP = 256
 _SCATTER_LANES = 64
 
@@ -75,12 +78,13 @@ def _choose(spec: Kernel) -> tuple[list[Dim], list[Dim], _Tile]:
         outer.sort(key=lambda row: row in along[:1])
         lanes = _lanes(extent(inner), 32 if along else _BLOCK)
         return outer, [inner], _Tile(power_of_two(volume(outer), _BLOCK // lanes), 1, lanes)
-    is_window = isinstance(length, int) and length <= _UNROLLED
+    is_many = symbolic.hint(volume(spec.rows)) >= _MANY_ROWS
+    is_window = isinstance(length, int) and length <= (_UNROLLED if is_many else _UNROLLED // 2)
     along_rows = sum(stride(x, inner) == 1 and stride(x, spec.columns[-1]) != 0 for x in loads)
     along_columns = sum(stride(x, spec.columns[-1]) == 1 and stride(x, inner) != 0 for x in loads)
     if along_rows > along_columns:
         columns = 1 if is_window else power_of_two(length, 64)
-        lanes = _lanes(extent(inner), 256 if is_window else 32)
+        lanes = _lanes(extent(inner), _WINDOW_LANES if is_window else 32)
         count = power_of_two(volume(outer), max(_BLOCK // (lanes * columns), 1))
         return outer, [inner], _Tile(count, columns, lanes)
     is_resident = symbolic.bounds(length)[1] <= _RESIDENT and isinstance(length, int)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from firesteel import dtypes, ops
+from firesteel import dtypes, ops, symbolic
 from firesteel.backends import convolutions
 from firesteel.backends.cuda import integers, resample, sorting
 from firesteel.backends.cuda.attention import FlashAttention
@@ -13,6 +13,8 @@ from firesteel.backends.cuda.product import TiledConv, TiledMatMul, uses_tensor_
 from firesteel.backends.cuda.targets import Settings
 from firesteel.format.cuda import VECTOR_BYTES
 from firesteel.graph import Graph, Primitive, Rule, Value, emit
+from firesteel.graph.functions import identity
+from firesteel.graph.primitives import Reduce
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.resample import Resample
 from firesteel.graph.serial import Sort
@@ -20,6 +22,8 @@ from firesteel.symbolic import Shape
 
 # With fewer channels, the input is padded in space too, so that no tap needs a mask.
 _FEW_CHANNELS = 8
+# One block reduces a row. So a few long rows are cut into pieces, which are reduced first.
+_FEW_ROWS, _LONG_ROW, _PIECE = 256, 16384, 2048
 
 
 def rules(graph: Graph, settings: Settings) -> list[Rule]:
@@ -36,6 +40,8 @@ def _lower(settings: Settings, primitive: Primitive, *inputs: Value) -> Value | 
         return resample.lower(primitive, *inputs)
     if isinstance(primitive, Sort):
         return sorting.lower(primitive, *inputs)
+    if isinstance(primitive, Reduce):
+        return _in_pieces(primitive, *inputs)
     if isinstance(primitive, Attention):
         return emit(FlashAttention(primitive.score, primitive.zeroes_nan), *inputs)
     if not isinstance(primitive, MatMul | Conv):
@@ -54,6 +60,20 @@ def _lower(settings: Settings, primitive: Primitive, *inputs: Value) -> Value | 
     tiled = functools.partial(_tiled, settings, primitive)
     of_bytes = integers.product(primitive, a, b, tiled) if dtype == dtypes.INT32 else None
     return tiled(a, b) if of_bytes is None else of_bytes
+
+
+def _in_pieces(reduction: Reduce, x: Value) -> Value | None:
+    kept = [axis for axis in range(x.rank) if axis not in reduction.axes]
+    rows = [x.shape[axis] for axis in kept]
+    length = symbolic.product(x.shape[axis] for axis in reduction.axes)
+    if symbolic.hint(symbolic.product(rows)) > _FEW_ROWS or symbolic.hint(length) <= _LONG_ROW:
+        return None
+    flat = ops.reshape(ops.transpose(x, [*kept, *reduction.axes]), (*rows, length))
+    pieces, nothing = symbolic.ceil_div(length, _PIECE), identity(reduction.function, x.dtype)
+    after = [*[0] * len(rows), pieces * _PIECE - length]
+    cut = ops.reshape(ops.pad(flat, [0] * flat.rank, after, nothing), (*rows, pieces, _PIECE))
+    partial = emit(Reduce(reduction.function, (len(rows) + 1,)), cut)
+    return emit(Reduce(reduction.function, (len(rows),)), partial)
 
 
 def _tiled(settings: Settings, primitive: MatMul | Conv, a: Value, b: Value) -> Value:

@@ -71,7 +71,9 @@ def compile_one(job: Job) -> Binary | str:
         source = triton.compiler.ASTSource(
             define(job.name, job.text), dict(job.signature), {}, aligned
         )
-        result = triton.compile(source, GPUTarget("cuda", job.capability, 32), options)
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.disable_line_info = True  # It would hold this machine's paths.
+            result = triton.compile(source, GPUTarget("cuda", job.capability, 32), options)
     except Exception as error:
         causes = []
         while error is not None:
