@@ -186,15 +186,15 @@ def test_transposes_and_pads(gpu):
 
 
 @pytest.mark.parametrize("function", [None, "add", "max"])
-@pytest.mark.parametrize("width", [1, 3, 200])
-def test_scatters_keep_their_order(gpu, function, width):
+@pytest.mark.parametrize(("count", "width"), [(150, 1), (150, 3), (4, 200)])
+def test_scatters_keep_their_order(gpu, function, count, width):
     def scatter(x, updates, rows):
         places = ops.broadcast(rows[:, None], emit(Iota((1, width), axis, dtypes.INT64)))
         return emit(Scatter(function), x, updates, *places)
 
     axis = symbolic.axes((1, width))[1]
-    rows = np.random.default_rng(0).integers(0, 9, 150)
-    engines.check(scatter, random(11, width), random(150, width), rows, tolerance=1e-30)
+    rows = np.random.default_rng(0).integers(0, min(count - 1, 9), count)
+    engines.check(scatter, random(11, width), random(count, width), rows, tolerance=1e-30)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int64", "uint8"])

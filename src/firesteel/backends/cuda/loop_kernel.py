@@ -26,7 +26,7 @@ _UNROLLED, _MANY_ROWS = 64, 32768
 # With a lane for each thread, Triton would pass each tap's weights through shared memory.
 _WINDOW_LANES = 64
 _PER_WARP = 256
-_SCATTER_LANES = 64
+_SCATTER_LANES, _FEW_TURNS = 64, 4
 
 
 def power_of_two(size: Dim, most: int) -> int:
@@ -207,7 +207,9 @@ def _scatter(spec: Kernel, source: Source) -> None:
     free = _independent(spec)
     apart, roots = _joined("apart", free, [spec.place, spec.value])
     turn, (place, value) = _joined("turn", [row for row in spec.rows if row not in free], roots)
-    is_wide = symbolic.hint(extent(apart)) >= _SCATTER_LANES
+    # Each turn of a block waits for memory. So lanes take turns together, unless few are to come.
+    is_brief = symbolic.bounds(extent(turn))[1] <= _FEW_TURNS
+    is_wide = symbolic.hint(extent(apart)) >= (_SCATTER_LANES if is_brief else _MANY_ROWS)
     lanes = _lanes(extent(apart), 128) if is_wide else 1
     turns = 1 if is_wide else power_of_two(extent(turn), _SCATTER_LANES)
     scope = Scope(source)
