@@ -143,6 +143,33 @@ def test_a_saved_model_has_the_names_of_its_signature(saved):
         fs.read(saved, signature="absent")
 
 
+def test_a_state_with_one_name_and_a_lookup_table(tf, tmp_path):
+    module, rows = tf.Module(), tf.lookup.KeyValueTensorInitializer(["a", "b"], np.array([5, 7]))
+    module.table = tf.lookup.StaticHashTable(rows, -1)
+    specs = [tf.TensorSpec([None], tf.string, "words"), tf.TensorSpec([None], tf.int64, "state")]
+    add = tf.function(lambda words, state: {"state": state + module.table.lookup(words)}, specs)
+    tf.saved_model.save(module, tmp_path, add)
+    engine = fs.build(tf.saved_model.load(tmp_path), outputs=["state"])
+    assert engine.run({"words": ["b", "z"], "state": [1, 3]})["state_out"].tolist() == [8, 2]
+    with pytest.raises(fs.ModelError, match="reads a lookup table"):
+        fs.read(add)
+
+
+def test_the_ends_of_a_plain_function(tf):
+    function = tf.function(lambda x: {2: x + 1, 1: None})
+    engine = fs.build(function, shapes={"x": (1,)}, dtypes={"x:0": "int32"})
+    assert_close(engine.run([[4]])["2"], np.int32([5]))
+
+
+def test_a_model_takes_pictures(tf):
+    start = tf.keras.Input((None, None, 3), name="image")
+    model = tf.keras.Model(start, tf.keras.layers.Conv2D(4, 3, name="y")(start))
+    frame = (X[0] * 40 + 128).clip(0, 255).astype(np.uint8)
+    engine = fs.build(model, images={"image:0": fs.ImageInput("bgr", size=frame.shape[:2])})
+    expected = model(frame[None, ..., ::-1] / np.float32(255)).numpy()
+    assert_close(engine.run(frame)["y"], expected)
+
+
 def test_a_saved_model_with_a_custom_node(saved, tmp_path):
     from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 

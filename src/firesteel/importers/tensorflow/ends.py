@@ -1,13 +1,14 @@
 """A frozen graph's inputs and outputs: which they are, their names, and their shapes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from firesteel.errors import ModelError
+from firesteel.importers.names import unique
 from firesteel.importers.onnx.reader import pick
 from firesteel.importers.tensorflow import custom, nodes
 from firesteel.importers.tensorflow.sources import Frozen, settled
@@ -34,7 +35,8 @@ class Part:
 
 
 def choose(frozen: Frozen, reading: Mapping[str, Any]) -> Part:
-    """A tensor has its signature's name, or the keywords' first spelling, or else has no `:0`."""
+    """A tensor has the keywords' first spelling, or its signature's name, or else has no `:0`."""
+    frozen, reading = _told_apart(frozen, reading)
     graph, named = frozen.graph, nodes.by_name(frozen.graph)
     aliases = frozen.inputs | frozen.outputs
     tensors: dict[str, str] = {}
@@ -62,7 +64,7 @@ def choose(frozen: Frozen, reading: Mapping[str, Any]) -> Part:
     is_cut = "inputs" in reading or "outputs" in reading
     kept = [*ends.values(), *starts.values(), *(() if is_cut else frozen.inputs.values())]
     graph = nodes.part(graph, kept)
-    _refuse_variables(graph)
+    _refuse_state(graph, bool(frozen.tables))
     custom.refuse_unknown(graph, kept, reading["operators"])
 
     named = nodes.by_name(graph)
@@ -76,6 +78,17 @@ def choose(frozen: Frozen, reading: Mapping[str, Any]) -> Part:
         _set_shape(graph, node, settled(name_of(tensor), _declared(node), shape))
     inputs = {name_of(tensor): placeholder for tensor, placeholder in starts.items()}
     return Part(graph, inputs, ends, {name: name_of(tensor) for name, tensor in tensors.items()})
+
+
+def _told_apart(frozen: Frozen, reading: Mapping[str, Any]) -> tuple[Frozen, Mapping[str, Any]]:
+    """A signature may give a state one name on its way in and on its way out. ONNX cannot."""
+    taken = {*frozen.inputs, *frozen.outputs}
+    shared = [x for x, tensor in frozen.outputs.items() if frozen.inputs.get(x, tensor) != tensor]
+    new = {name: unique(f"{name}_out", taken) for name in shared}
+    if "outputs" in reading:
+        asked = [new.get(x.removesuffix(":0"), x) for x in _names(reading["outputs"])]
+        reading = {**reading, "outputs": asked}
+    return replace(frozen, outputs={new.get(k, k): x for k, x in frozen.outputs.items()}), reading
 
 
 def _names(given: Iterable[str]) -> list[str]:
@@ -166,8 +179,13 @@ def _set_shape(graph: Any, placeholder: Any, sizes: Sequence[int | None]) -> Non
     placeholder.attr["shape"].shape.CopyFrom(tf.TensorShape(sizes).as_proto())
 
 
-def _refuse_variables(graph: Any) -> None:
+def _refuse_state(graph: Any, has_tables: bool) -> None:
     for node in graph.node:
+        if node.op == "LookupTableFindV2" and not has_tables:
+            raise ModelError(
+                f"node {node.name!r} reads a lookup table, whose contents are not in the graph. "
+                "Give the model as a SavedModel of TensorFlow 2"
+            )
         if node.op in _VARIABLES:
             raise ModelError(
                 f"the graph is not frozen: the variable {node.name!r} has its value elsewhere. "

@@ -41,7 +41,7 @@ def freeze(model: Any, signature: str | None, reading: Mapping[str, Any]) -> Fro
     if found is Format.SAVED_MODEL:
         return _saved_model(Path(model), signature, reading["operators"])
     if hasattr(model, "signatures"):
-        return _of_function(_chosen(model.signatures, signature))
+        return _of_function(_chosen(model.signatures, signature), model)
     if signature is not None:
         raise OptionError(f"`signature` is for a SavedModel, but this is {found.value}")
     if found in (Format.GRAPH, Format.GRAPH_TEXT):
@@ -126,7 +126,8 @@ def _of_function(function: Any, owner: Any = None) -> Frozen:
     specs = [spec for spec in given if isinstance(spec, tf.TensorSpec)]
     inputs = {x.name or y.op.name: y.name for x, y in zip(specs, tensors, strict=True)}
     results = function.structured_outputs
-    names = sorted(results) if isinstance(results, Mapping) else []
+    keys = sorted(results) if isinstance(results, Mapping) else []
+    names = [str(key) for key in keys if results[key] is not None]
     if len(names) != len(function.outputs):
         names = [f"output_{n}" for n in range(len(function.outputs))]
     outputs = {name: tensor.name for name, tensor in zip(names, function.outputs, strict=True)}
@@ -162,12 +163,15 @@ def _traced(model: Any, reading: Mapping[str, Any]) -> Any:
     is_keras = hasattr(model, "layers")
     if is_keras and tf.keras.backend.backend() != "tensorflow":
         raise UnsupportedError("Keras runs on another backend here. Set KERAS_BACKEND=tensorflow")
-    shapes, dtypes = reading.get("shapes", {}), reading.get("dtypes", {})
+    shapes, dtypes = (
+        {name.removesuffix(":0"): x for name, x in reading.get(option, {}).items()}
+        for option in ("shapes", "dtypes")
+    )
     if declared := getattr(model, "inputs", None):
         specs = [_keras_spec(x, shapes) for x in declared]
     elif shapes:
         specs = [
-            tf.TensorSpec(sizes(shape), dtypes.get(name, "float32"), name.removesuffix(":0"))
+            tf.TensorSpec(sizes(shape), dtypes.get(name, "float32"), name)
             for name, shape in shapes.items()
         ]
     else:
@@ -192,8 +196,7 @@ def _keras_spec(tensor: Any, shapes: Mapping[str, Any]) -> Any:
     """The sizes in `shapes` count from the start, as layers compute with them while they trace."""
     source = getattr(tensor, "_keras_history", None)
     name = source[0].name if source else tensor.name
-    asked = shapes.get(name, shapes.get(f"{name}:0"))
-    return tf.TensorSpec(settled(name, tensor.shape, asked), tensor.dtype, name)
+    return tf.TensorSpec(settled(name, tensor.shape, shapes.get(name)), tensor.dtype, name)
 
 
 def settled(name: str, declared: Sequence[int | None] | None, asked: Any) -> list[int | None]:
