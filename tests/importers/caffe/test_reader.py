@@ -177,16 +177,18 @@ def test_layers_keep_their_names():
 
 
 def test_each_file_finds_the_other(folder, expected):
-    (folder / "other.caffemodel").write_bytes(b"")
+    (folder / "other_deploy.caffemodel").write_bytes(b"")
     assert_close(results(fs.read(folder / "net.caffemodel")), expected)
     path = (folder / "net.prototxt").rename(folder / "net_deploy.prototxt")
     assert_close(results(fs.read(path)), expected)
     path = path.rename(folder / "deploy.prototxt")
     path.write_text(NET, "utf-16")
-    with pytest.raises(fs.OptionError, match=r"net\.caffemodel.*other\.caffemodel.*--weights"):
+    with pytest.raises(
+        fs.OptionError, match=r"net\.caffemodel.*other_deploy\.caffemodel.*--weights"
+    ):
         fs.read(path)
     assert_close(results(fs.read(path, weights=folder / "net.caffemodel")), expected)
-    (folder / "other.caffemodel").unlink()
+    (folder / "other_deploy.caffemodel").unlink()
     assert_close(results(fs.read(path)), expected)
     (folder / "net.caffemodel").unlink()
     with pytest.raises(fs.FileError, match=r"no \.caffemodel beside"):

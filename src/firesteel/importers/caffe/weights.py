@@ -61,7 +61,9 @@ def beside(path: Path, suffix: str) -> list[Path]:
     found = sorted(x for x in path.parent.glob("*") if x.suffix.lower() == suffix)
     namesakes = [x for x in found if x.stem == path.stem]
     namesakes = namesakes or [x for x in found if stem(x) == stem(path)]
-    return namesakes or [x for x in found if "deploy" in x.stem.lower()] or found
+    # Of several prototxts the others are for training, but any caffemodel may be the one meant.
+    deployed = [x for x in found if "deploy" in x.stem.lower() and suffix == ".prototxt"]
+    return namesakes or deployed or found
 
 
 def describe(file: File, role: str) -> str:
