@@ -76,6 +76,12 @@ def test_what_is_not_an_engine(tmp_path):
         fs.load(3)
 
 
+@pytest.mark.parametrize("path", [None, "a\0", b"a"])
+def test_what_is_not_a_path(path):
+    with pytest.raises(fs.OptionError, match="named by a path"):
+        mlp().save(path)
+
+
 def test_a_pipe_is_written_and_read_through(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     writer = threading.Thread(target=lookup().save, args=[pipe])

@@ -196,6 +196,7 @@ def test_an_output_that_turns_out_not_to_have_the_rows():
         {"timeout": -1},
         {"timeout": float("nan")},
         {"timeout": float("inf")},
+        {"input_axes": [1]},
         {"input_axes": {"z": 0}},
         {"input_axes": {"x": 2}},
         {"input_axes": {"x": None}},

@@ -100,6 +100,15 @@ def test_a_bad_input_is_named_and_leaves_the_engine_usable(pair, inputs, error, 
     assert pair.run(GOOD)["y"].tolist() == [[-1, -2]]
 
 
+def test_a_large_output_whose_size_comes_from_data_keeps_its_block():
+    engine, counts = fs.load(engines.lookup()), (200_000, 200_000, 10, 90_000)
+    results = [engine.run([np.arange(count + n) >= n])["found"] for n, count in enumerate(counts)]
+    del engine
+    assert [found.flags.owndata for found in results] == [False, False, True, False]
+    for n, (count, found) in enumerate(zip(counts, results, strict=True)):
+        engines.same(found, np.arange(n, count + n)[None])
+
+
 def test_an_index_out_of_range():
     with pytest.raises(fs.DataError, match="10"):
         lookup().run([[1, 10]])

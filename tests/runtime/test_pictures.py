@@ -6,6 +6,7 @@ from firesteel.format.pictures import Column
 from firesteel.runtime import native
 from firesteel.runtime.picture_inputs import native_inputs
 from tests import pictures
+from tests.onnx_models import parse
 from tests.pictures import noise
 
 
@@ -45,6 +46,22 @@ def test_i420_in_one_padded_block():
     np.testing.assert_array_equal(
         run(padded), run(fs.Picture((y[:, :12], u[:, :6], v[:, :6]), "i420"))
     )
+
+
+def test_sizes_are_measured_on_whatever_a_run_takes():
+    model = parse("g (float[n, 3, h, w] x) => (y) { y = Neg(x) }")
+    engine = fs.load(fs.build(model, images=fs.ImageInput("nv12")), memory_limit=1 << 20)
+    frame = noise(12, 10)
+    odd = fs.Picture(frame, "nv12").crop((0, 0, 7, 5))
+    for given in (frame, frame[None], odd, [odd, odd]):
+        assert engine.infer_shapes(given)["y"] == engine.run(given)["y"].shape
+    assert engine.infer_shapes([(3, 12, 10)])["y"] == (3, 3, 8, 10)
+
+
+def test_no_boxes_and_boxes_with_more_columns():
+    assert fs.ImageInput(size=4).picture_boxes([], 8, 8).shape == (0, 4)
+    with pytest.raises(fs.ShapeError, match="no score or label"):
+        fs.ImageInput(size=4).picture_boxes(np.ones((2, 6)), 8, 8)
 
 
 def test_a_box_is_rounded_and_clipped():

@@ -179,6 +179,8 @@ def _parse(data: np.ndarray, name: str) -> Image:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file to write that takes the place of `path` only once it is whole and on disk."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise OptionError(f"a file to write is named by a path, not by {path!r}")
     try:
         if Path(path).exists() and not Path(path).is_file():
             with Path(path).open("wb") as file:  # A device or a pipe is not ours to replace.

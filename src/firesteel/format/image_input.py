@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from firesteel.errors import OptionError
+from firesteel.errors import OptionError, ShapeError
 from firesteel.format.pictures import FORMATS, MATRICES, MAX_SIDE, RANGES
 
 _CHOICES: dict[str, Collection[str | None]] = {
@@ -119,6 +119,10 @@ class ImageInput:
     def picture_boxes(self, boxes: Any, height: int, width: int) -> np.ndarray:
         """Boxes `[..., (left, top, right, bottom)]` in the model's pixels, moved to those of a
         picture of this size and clipped to it."""
+        boxes = np.asarray(boxes)
+        boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
+        if boxes.shape[-1:] != (4,):
+            raise ShapeError(f"boxes are [..., 4], with no score or label, not {list(boxes.shape)}")
         (tall, top), (wide, left) = self.fitted(operator.index(height), operator.index(width))
         moved = np.add(boxes, [left, top] * 2) * ([width / wide, height / tall] * 2)
         return np.clip(moved, 0, [width, height] * 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import random
 import threading
 import weakref
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 Shapes = list[tuple[int, ...]]
 _SEED = int(Run.SEED)
+# A smaller output is quicker to copy out of its block than the block is to replace.
+_LEAST_HANDED_OVER = 256 << 10
 _seeds = random.SystemRandom()
 
 
@@ -97,8 +100,8 @@ class Context:
         state[Run.SIGNAL_THREAD] = threading.main_thread().ident
         self.entry = module.library.function(abi.PREFIX + "run", 1)
         self._infer = module.library.function(abi.PREFIX + "infer", 1)
-        release = native.signature(1)(functions["release"])
-        weakref.finalize(self, _release, release, state, self.blocks, module).atexit = False
+        self._release = native.signature(1)(functions["release"])
+        self._owner = _Owner(self._release, state, self.blocks, module)
 
     def infer_shapes(self, shapes: Shapes) -> list[tuple[int, ...] | None]:
         """Each output's shape, or None if the data decides it. Raises if a size breaks a rule."""
@@ -132,10 +135,31 @@ class Context:
         if self._has_late_outputs:
             for n, start in enumerate(self.output_starts):
                 if results[n] is None:
-                    results[n] = self.blank_output(n, self._output_shape(n))
-                    place, size = native.address_of(results[n]), results[n].nbytes
-                    if size:
-                        self.module.device.copy(place, self.tensors[start], size)
+                    results[n] = self._late_output(n, self.tensors[start], self._output_shape(n))
+
+    def _late_output(self, n: int, address: int, shape: tuple[int, ...]) -> np.ndarray:
+        dtype = self.output_types[n]
+        size = math.prod(shape) * dtype.itemsize
+        if size >= _LEAST_HANDED_OVER and (owner := self._give_up_block(address, size)):
+            return native.array_at(address, dtype, shape, owner=owner)
+        result = self.blank_output(n, shape)
+        if size:
+            self.module.device.copy(native.address_of(result), address, size)
+        return result
+
+    def _give_up_block(self, address: int, size: int) -> object:
+        """The new owner of the block that these bytes mostly fill, if the host can read one. It
+        is the state of a run that has only that block."""
+        starts = self.blocks[::2]
+        if self.module.device.kind != "cpu" or address not in starts:
+            return None
+        at = 2 * starts.index(address)
+        if self.blocks[at + 1] > 2 * size:
+            return None
+        state, block = native.words([0] * Run.WORDS), native.words(self.blocks[at : at + 2])
+        state[Run.BLOCKS], state[Run.BLOCK_COUNT] = ctypes.addressof(block), 1
+        self.blocks[at : at + 2] = 0, 0
+        return _Owner(self._release, state, block)
 
     def blank_output(self, n: int, shape: tuple[int, ...]) -> np.ndarray:
         try:
@@ -153,6 +177,13 @@ class Context:
             return self.program.failures[number - 1].exception(details)
         kind = errors.BY_CODE[status]
         return kind(str(kind.__doc__).lower().rstrip("."))
+
+
+class _Owner:
+    """When it is dropped, so are the blocks of a run's state."""
+
+    def __init__(self, release: Any, state: Any, *still_needed: Any) -> None:
+        weakref.finalize(self, _release, release, state, *still_needed).atexit = False
 
 
 def _release(release: Any, state: Any, *_still_needed: Any) -> None:

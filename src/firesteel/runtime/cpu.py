@@ -6,7 +6,7 @@ import ctypes
 import os
 import platform
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class CpuDevice(Device):
 
     def __init__(self, name: str = "cpu", *, cores: Sequence[int] | None = None) -> None:
         if cores is not None:
-            name += ":" + ",".join(map(str, cores))
+            name += ":" + ",".join(map(str, cores if isinstance(cores, Iterable) else [cores]))
         self.listed = None if name == "cpu" else system.parse(name.removeprefix("cpu:"))
         self.name = f"cpu:{system.text(self.listed)}" if self.listed else name
         # A thread that starts under a bound device inherits its cores, but may choose others.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -11,21 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from firesteel.errors import Error, OptionError, ShapeError
+from firesteel.errors import Error, OptionError
 from firesteel.format import abi, container
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program, TensorSpec
 from firesteel.runtime import custom, refit, streams, tracing
 from firesteel.runtime import device as devices
-from firesteel.runtime import inputs as conversions
 from firesteel.runtime.budget import Budget
 from firesteel.runtime.device import Device
-from firesteel.runtime.picture_placement import PicturePlacement
-from firesteel.runtime.placement import Placement, choose
+from firesteel.runtime.placement import PicturePlacement, Placement, choose
 from firesteel.runtime.streams import Future, Stream
 
 if TYPE_CHECKING:
-    from firesteel.runtime.context import Shapes
     from firesteel.runtime.limits import Limits
 
 Outputs = dict[str, Any]
@@ -218,27 +214,14 @@ class Engine:
             future.cancel()
             raise
 
-    def _shapes(self, given: Any) -> Shapes:
-        shapes = []
-        for spec, item in zip(self.inputs, conversions.in_order(given, self.inputs), strict=True):
-            try:
-                shape = tuple(map(operator.index, getattr(item, "shape", item)))
-            except TypeError:
-                raise ShapeError(f"{item!r} is not a shape for input {spec.name!r}") from None
-            conversions.check_rank(shape, spec)
-            if not all(0 <= size < 2**63 for size in shape):
-                raise ShapeError(f"input {spec.name!r} cannot have shape {list(shape)}")
-            shapes.append(shape)
-        return shapes
-
     def infer_shapes(self, shapes: Any) -> dict[str, tuple[int, ...] | None]:
         """Each output's shape, or None where data decides it, from the inputs or their shapes."""
-        found, _ = self._placed().measure(self._shapes(shapes))
+        found, _ = self._placed().measure(shapes)
         return {spec.name: shape for spec, shape in zip(self.outputs, found, strict=True)}
 
     def workspace_size(self, shapes: Any) -> int:
         """The bytes of working memory that follow from the inputs or their shapes."""
-        return self._placed().measure(self._shapes(shapes))[1]
+        return self._placed().measure(shapes)[1]
 
     @property
     def weights(self) -> dict[str, np.ndarray]:

@@ -141,11 +141,11 @@ def _holding(content: Any) -> Arrays:
     return [_objects([content], ())]
 
 
-def _items(sequence: np.ndarray) -> list[Any]:
+def _items(sequence: np.ndarray) -> Sequence[Any]:
     items = sequence[()]
     if not isinstance(items, list | tuple):
         raise InputError(f"a sequence must be a list of arrays, not {type(items).__name__}")
-    return list(items)
+    return items
 
 
 def _tensor(item: Any, dtype: str) -> np.ndarray:
@@ -161,7 +161,7 @@ def _place(name: str, position: np.ndarray, count: int, last: int) -> int:
     return place + count if place < 0 else place
 
 
-# An input lies in the run's arena, which is reused, so whatever keeps a tensor copies it.
+# An input may lie in memory that is far larger than it, so whatever keeps a tensor copies it.
 @_operator("SequenceConstruct")
 def _sequence_construct(*tensors: np.ndarray) -> Arrays:
     return _holding([x.copy() for x in tensors])
@@ -171,7 +171,7 @@ def _sequence_construct(*tensors: np.ndarray) -> Arrays:
 def _sequence_insert(
     sequence: np.ndarray, x: np.ndarray, position: np.ndarray | None = None
 ) -> Arrays:
-    items = _items(sequence)
+    items = list(_items(sequence))
     n = len(items)
     items.insert(n if position is None else _place("SequenceInsert", position, n, n), x.copy())
     return _holding(items)
@@ -179,7 +179,7 @@ def _sequence_insert(
 
 @_operator("SequenceErase")
 def _sequence_erase(sequence: np.ndarray, position: np.ndarray) -> Arrays:
-    items = _items(sequence)
+    items = list(_items(sequence))
     del items[_place("SequenceErase", position, len(items), len(items) - 1)]
     return _holding(items)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -64,6 +66,20 @@ def check_rank(shape: Sequence[int], spec: TensorSpec, role: str = "input") -> N
             f"{role} {spec.name!r} has rank {len(shape)} (shape {list(shape)}), "
             f"but needs rank {len(spec.shape)}: {spec}"
         )
+
+
+def as_shape(item: Any, spec: TensorSpec) -> tuple[int, ...]:
+    """From a shape for an input, or from what has one."""
+    if is_boxed(spec):
+        return ()
+    try:
+        shape = tuple(map(operator.index, getattr(item, "shape", item)))
+    except TypeError:
+        raise ShapeError(f"{reprlib.repr(item)} is not a shape for input {spec.name!r}") from None
+    check_rank(shape, spec)
+    if not all(0 <= size < 2**63 for size in shape):
+        raise ShapeError(f"input {spec.name!r} cannot have shape {list(shape)}")
+    return shape
 
 
 def as_array(value: Any, spec: TensorSpec, role: str = "input") -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -80,32 +81,33 @@ def native_inputs(given: Any, specs: Sequence[TensorSpec], device: Device | None
     return tensors
 
 
-def native_shapes(shapes: Sequence[Sequence[int]], specs: Sequence[TensorSpec]) -> list[Any]:
-    """The same for the shapes of dense tensors."""
-    found: list[Any] = []
-    for shape, spec in zip(shapes, specs, strict=True):
-        if not isinstance(spec, PictureSpec):
-            found.append(shape)
-            continue
-        count, height, width, *_ = shape
+def native_shapes(given: Any, spec: PictureSpec) -> list[tuple[int, ...]]:
+    """The shapes of those three, from pictures, or from a dense batch or its shape."""
+    is_sizes = isinstance(given, tuple | list) and given and isinstance(given[0], Integral)
+    if is_sizes or len(getattr(given, "shape", ())) == len(spec.shape):
+        count, height, width, *_ = shape = inputs.as_shape(given, spec)
         if FORMATS[spec.image.format].is_yuv:
             if height % 3 or width % 2:
                 rule = "[batch, height * 3 / 2, width], with an even height and width"
                 raise ShapeError(f"input {spec.name!r} has shape {list(shape)}, but needs {rule}")
             height = height // 3 * 2
-        found += [(math.prod(shape),), (count, COLUMNS), (0, height, width)]
-    return found
+    else:
+        pictures = pictures_for(buffer.extent(given) if isinstance(given, Buffer) else given, spec)
+        count, (height, width), shape = (
+            len(pictures),
+            _largest(pictures),
+            dense_shape(pictures, spec),
+        )
+    return [(math.prod(shape),), (count, COLUMNS), (0, height, width)]
 
 
 def dense_shape(value: Any, spec: PictureSpec) -> tuple[int, ...]:
-    """The shape of a tensor that would hold these pictures."""
-    if isinstance(value, Buffer):
-        value = buffer.extent(value)
+    """The shape of the least tensor that would hold these pictures."""
     pictures = pictures_for(value, spec)
-    height, width = _largest(pictures)
-    layout = FORMATS[spec.image.format]
-    sides = ((height + 1) // 2 * 3, width) if layout.is_yuv else (height, width, layout.steps[0])
-    return len(pictures), *sides
+    (height, width), layout = _largest(pictures), FORMATS[spec.image.format]
+    if layout.is_yuv:
+        return len(pictures), (height + 1) // 2 * 3, width + width % 2
+    return len(pictures), height, width, layout.steps[0]
 
 
 def _largest(pictures: Sequence[Picture]) -> tuple[int, int]:

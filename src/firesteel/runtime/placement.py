@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +12,8 @@ import numpy as np
 from firesteel.errors import DeviceError, Error, InputError, OutOfMemoryError, TargetError
 from firesteel.format.abi import Run
 from firesteel.format.container import Image
-from firesteel.format.manifest import Program, TensorSpec
-from firesteel.runtime import buffer, native, tracing
+from firesteel.format.manifest import PictureSpec, Program, TensorSpec
+from firesteel.runtime import buffer, native, picture_inputs, tracing
 from firesteel.runtime import inputs as conversions
 from firesteel.runtime.buffer import Buffer
 from firesteel.runtime.context import Context, Shapes
@@ -245,26 +245,53 @@ class Placement:
             raise InputError("the workspace overlaps an input or an output")
         return held
 
-    def measure(self, shapes: Shapes) -> tuple[list[tuple[int, ...] | None], int]:
-        """The outputs' shapes and the workspace's size, for inputs of these shapes."""
-        with self.context() as context:
-            return context.infer_shapes(shapes), context.state[Run.WORKSPACE_BYTES]
+    def measure(self, given: Any) -> tuple[list[tuple[int, ...] | None], int]:
+        """The outputs' shapes and the workspace's size, from the inputs or their shapes."""
+        return self._measured(self._shapes(given, conversions.as_shape))
 
     def footprint(self, inputs: Any) -> int:
         """The bytes of a run's inputs, outputs and workspace, as far as shapes decide them. It
         reads no values, as earlier work on a stream may have yet to write them."""
-        shapes = list(
-            map(self._shape, conversions.in_order(inputs, self.arguments), self.arguments)
-        )
-        results, workspace = self.measure(shapes)
-        pairs = zip(shapes + results, self.arguments + self.outputs, strict=True)
+        shapes = self._shapes(inputs, _shape_of)
+        results, workspace = self._measured(shapes)
+        pairs = zip(shapes + results, self.inputs + self.outputs, strict=True)
         return workspace + sum(math.prod(x) * s.dtype.itemsize for x, s in pairs if x is not None)
 
-    def _shape(self, x: Any, spec: TensorSpec) -> tuple[int, ...]:
-        is_boxed = conversions.is_boxed(spec)
-        shape = () if is_boxed else buffer.as_tensor(x, f"input {spec.name!r}").shape
-        conversions.check_rank(shape, spec)
-        return shape
+    def _measured(self, shapes: Shapes) -> tuple[list[tuple[int, ...] | None], int]:
+        with self.context() as context:
+            return context.infer_shapes(shapes), context.state[Run.WORKSPACE_BYTES]
+
+    def _shapes(self, given: Any, shape_of: Callable[[Any, TensorSpec], tuple[int, ...]]) -> Shapes:
+        shapes = []
+        for x, spec in zip(
+            conversions.in_order(given, self.arguments), self.arguments, strict=True
+        ):
+            shapes += (
+                picture_inputs.native_shapes(x, spec)
+                if isinstance(spec, PictureSpec)
+                else [shape_of(x, spec)]
+            )
+        return shapes
+
+
+class PicturePlacement(Placement):
+    """Callers speak of the manifest's `arguments`, and native code of its `inputs`."""
+
+    def tensors(self, inputs: Any) -> list[Any]:
+        tensors = picture_inputs.native_inputs(inputs, self.arguments, self.device)
+        memories = {spec.name for spec in self.image.manifest.pictures}
+        return [
+            x if spec.name in memories else self._conformed(x, spec)
+            for x, spec in zip(tensors, self.inputs, strict=True)
+        ]
+
+
+def _shape_of(x: Any, spec: TensorSpec) -> tuple[int, ...]:
+    """Here a list is data."""
+    is_boxed = conversions.is_boxed(spec)
+    return (
+        () if is_boxed else conversions.as_shape(buffer.as_tensor(x, f"input {spec.name!r}"), spec)
+    )
 
 
 def _blank_results(context: Context, tensors: list[Any]) -> list[Any]:

@@ -151,6 +151,8 @@ class Layout:
 
 
 def _declared(specs: Sequence[TensorSpec], axes: Axes, role: str) -> dict[int, int | None]:
+    if not isinstance(axes, Mapping):
+        raise OptionError(f"`{role}_axes` goes by name, as in {{'x': 1}}, unlike {axes!r}")
     numbers = {spec.name: n for n, spec in enumerate(specs)}
     found: dict[int, int | None] = {}
     for name, axis in axes.items():
