@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from firesteel import lang, ops, symbolic
-from firesteel.backends.cpu import key_cache, microkernel
+from firesteel.backends.cpu import heads, microkernel
 from firesteel.backends.cpu.elements import Scope, sweep
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.microkernel import Shape
@@ -36,15 +36,15 @@ _MOST_ROWS = 6
 
 @dataclass(frozen=True)
 class PackedAttention(Primitive):
-    """`Attention` whose keys and values have been through `microkernel.pack`."""
+    """`Attention` whose keys and values are in place, or have been through `microkernel.pack`."""
 
     attention: Attention
     features: Dim
     key_tile: Shape
     value_tile: Shape
-    # These are instead `[..., keys, features]`, for `key_cache.Panels` to read.
-    keys_are_cache: bool = False
-    values_are_cache: bool = False
+    # In place, each is `[..., keys, features]`, for `heads.Panels` to read.
+    keys_in_place: bool = False
+    values_in_place: bool = False
 
     takes_epilogue = True
 
@@ -53,16 +53,16 @@ class PackedAttention(Primitive):
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         q, k, v, *extras = inputs
-        keys = k.swapaxes(-1, -2) if self.keys_are_cache else microkernel.unpack(k, v.shape[-2])
+        keys = k.swapaxes(-1, -2) if self.keys_in_place else microkernel.unpack(k, v.shape[-2])
         features = symbolic.evaluate(self.features, sizes)
-        values = v if self.values_are_cache else microkernel.unpack(v, features)
+        values = v if self.values_in_place else microkernel.unpack(v, features)
         return self.attention.evaluate(sizes, q, keys, values, *extras)
 
     def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
         return self.attention.products(result, *inputs)
 
     def needs_dense(self, operand: int) -> bool:
-        return operand in (1, 2) and not (self.keys_are_cache, self.values_are_cache)[operand - 1]
+        return operand in (1, 2) and not (self.keys_in_place, self.values_in_place)[operand - 1]
 
     def inlines(self, operand: int) -> bool:
         return self.attention.inlines(operand)
@@ -72,14 +72,14 @@ def lower(attention: Attention, inputs: Sequence[Value], target: Target) -> Valu
     def attend(q: Value, k: Value, v: Value, *extras: Value) -> Value:
         tiles = _tile_for(target, k.shape[-1]), _tile_for(target, v.shape[-1])
         by_key, fills_panels = ops.move_axis(k, -1, -2), v.shape[-1] % tiles[1].width == 0
-        cached = key_cache.is_cache(by_key), key_cache.is_cache(v) and fills_panels
-        keys = by_key if cached[0] else microkernel.pack(k, tiles[0].width)
-        values = v if cached[1] else microkernel.pack(v, tiles[1].width)
-        packed = PackedAttention(attention, v.shape[-1], *tiles, *cached)
+        in_place = heads.reads_in_place(by_key), heads.reads_in_place(v) and fills_panels
+        keys = by_key if in_place[0] else microkernel.pack(k, tiles[0].width)
+        values = v if in_place[1] else microkernel.pack(v, tiles[1].width)
+        packed = PackedAttention(attention, v.shape[-1], *tiles, *in_place)
         return emit(packed, q, keys, values, *extras)
 
     q, k, *rest = inputs
-    return key_cache.by_key_head(attend, [*key_cache.with_scale_on_queries(q, k), *rest])
+    return heads.by_key_head(attend, [*heads.with_scale_on_queries(q, k), *rest])
 
 
 def _tile_for(target: Target, columns: Dim) -> Shape:
@@ -128,10 +128,10 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
     )
     score = _score(spec, primitive, (*lead, queries, keys), (*head, query, key))
     epilogue = Epilogue(spec, (*head, query, column), column, value_tile.lanes)
-    key_panels = symbolic.ceil_div(keys, key_tile.width)
-    stride = key_panels * key_tile.width + lang.CACHE_LINE // 4  # Rows fall in different sets.
-    cached_keys = primitive.keys_are_cache and key_cache.Panels(k, key_tile, extents[-1])
-    cached_values = primitive.values_are_cache and key_cache.Panels(v, value_tile, extents[-1])
+    panel_count = symbolic.ceil_div(keys, key_tile.width)
+    stride = panel_count * key_tile.width + lang.CACHE_LINE // 4  # Rows fall in different sets.
+    key_panels = primitive.keys_in_place and heads.Panels(k, key_tile, extents[-1])
+    value_panels = primitive.values_in_place and heads.Panels(v, value_tile, extents[-1])
     last_head = lang.memo()
     scores = lang.scratch(FLOAT32, block_rows * stride)
     scales, sums = (
@@ -150,10 +150,10 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
         this_head = here.size(task // extents[-1] + 1)
         is_new = last_head[0] != this_head
         last_head[0] = this_head
-        for panel in range(key_panels):
+        for panel in range(panel_count):
             right = (
-                cached_keys.of_keys(own_keys, panel, is_new)
-                if cached_keys
+                key_panels.of_keys(own_keys, panel, is_new)
+                if key_panels
                 else own_keys + panel * k.strides[-3]
             )
             for top in range(0, count, key_tile.rows):
@@ -175,8 +175,8 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
                         row = here.at({query: first + top + i})
                         epilogue.finish([(row, read)], panel * value_tile.width, value_tile.width)
 
-            if cached_values:
-                cached_values.of_values(own_values, panel, is_new, weigh)
+            if value_panels:
+                value_panels.of_values(own_values, panel, is_new, weigh)
             else:
                 weigh(own_values + panel * v.strides[-3], v.strides[-2])
 

@@ -1,7 +1,7 @@
-"""Attention over the cache of a decoder that takes its past as an input.
+"""The keys and values of attention, which its kernel reads where they lie.
 
-A step has a few queries and many keys, so packing the cache would cost more than using it. The
-kernel reads it where it lies, and once for all the query heads that share a key head.
+A decoder's step has a few queries and a long cache, so a packed copy would cost more than its use.
+With many queries, each thread packs a head into its own cache, which spares a pass over memory.
 """
 
 from __future__ import annotations
@@ -14,31 +14,23 @@ from firesteel.backends.cpu.microkernel import Shape
 from firesteel.backends.cpu.transposing import transposed
 from firesteel.dtypes import FLOAT32
 from firesteel.graph import Value
-from firesteel.graph.primitives import Concat, Scatter, View
+from firesteel.graph.primitives import View
 from firesteel.lang import Pointer, kernel, unroll
 from firesteel.passes.matching import applied, unviewed
 from firesteel.schedule.plan import Strided
 from firesteel.symbolic import Dim
 
 
-def is_cache(x: Value) -> bool:
-    """Whether `[..., keys, features]` is stored anyway, with each key's features together."""
-    source, last = unviewed(x), symbolic.axes(x.shape)[-1]
-    is_stored = isinstance(source.primitive, Concat | Scatter) or (
-        source.node is None and source.data is None
-    )
-    if not is_stored or not isinstance(last, symbolic.Index) or not isinstance(last.extent, int):
-        return False
-    index = x.primitive.index if isinstance(x.primitive, View) else symbolic.axes(x.shape)
-    form = symbolic.affine(symbolic.flatten(index, source.shape), symbolic.axes(x.shape)[-2:])
-    return form is not None and form[1][-1] == 1
+def reads_in_place(x: Value) -> bool:
+    """Whether `Panels` suits `[..., keys, features]`. Constants are better packed by the build."""
+    return unviewed(x).data is None and isinstance(x.shape[-1], int) and x.shape[-1] > 1
 
 
 def with_scale_on_queries(q: Value, k: Value) -> tuple[Value, Value]:
-    """PyTorch scales the keys too, which would write the whole cache again."""
+    """PyTorch scales the keys too, which would write a whole cache again."""
     for order in (1, -1) if applied(k, "mul") else ():
         plain, scale = k.operands[::order]
-        if unviewed(scale).size == 1 and is_cache(ops.move_axis(plain, -1, -2)):
+        if unviewed(scale).size == 1:
             return q * ops.reshape(unviewed(scale), ()), plain
     return q, k
 
@@ -80,14 +72,14 @@ def _group(k: Value, v: Value) -> int:
 
 
 class Panels:
-    """The panels of one head's keys or values, from a cache `[..., keys, features]`.
+    """The panels of one head's keys or values, from `[..., keys, features]`.
 
     Where a head has several blocks of queries, each thread packs it once and keeps it.
     """
 
-    def __init__(self, cache: Strided, tile: Shape, blocks: Dim) -> None:
+    def __init__(self, x: Strided, tile: Shape, blocks: Dim) -> None:
         self.tile, self.is_kept = tile, symbolic.at_least(blocks, 2)
-        self.stride, (self.count, features) = cache.strides[-2], cache.shape[-2:]
+        self.stride, (self.count, features) = x.strides[-2], x.shape[-2:]
         self.features = int(features)
         room = symbolic.ceil_div(self.count * self.is_kept + 1, tile.width) * tile.width
         self.packed = lang.scratch(FLOAT32, room * features)
