@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -107,6 +108,23 @@ def test_a_large_output_whose_size_comes_from_data_keeps_its_block():
     assert [found.flags.owndata for found in results] == [False, False, True, False]
     for n, (count, found) in enumerate(zip(counts, results, strict=True)):
         engines.same(found, np.arange(n, count + n)[None])
+
+
+def test_a_sequence_that_a_loop_extends_takes_memory_in_proportion():
+    text = """g (int64 trips) => (seq(int64) one, seq(int64) other) {
+        empty = SequenceEmpty<dtype = 7>()
+        all = Loop(trips, "", empty) <body = b (int64 i, bool go, seq(int64) a) => (bool on, c) {
+            on = Identity(go)  c = SequenceInsert(a, i)
+        }>
+        negated = Neg(trips)  one = SequenceInsert(all, trips)  other = SequenceInsert(all, negated)
+    }"""
+    engine = fs.build(parse(text))
+    engine.run([1])
+    tracemalloc.start()
+    outputs, (_, peak) = engine.run([2000]), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert outputs == {"one": [*range(2000), 2000], "other": [*range(2000), -2000]}
+    assert peak < 2000 * 1000
 
 
 def test_an_index_out_of_range():

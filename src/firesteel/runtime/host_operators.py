@@ -1,7 +1,7 @@
 """The operators that run in Python: those on strings, sequences and optionals.
 
 Each takes its input arrays and its attributes, and returns its output arrays. A sequence is a
-scalar object that holds a list of arrays, and an optional one that holds None or its content.
+scalar object that holds a sequence of arrays, and an optional one that holds None or its content.
 
 The plan allocates every result before the call. Where a shape comes from data, the engine first
 calls the same operator with `measure=True`, and gets the sizes of its first result.
@@ -9,6 +9,7 @@ calls the same operator with `measure=True`, and gets the sizes of its first res
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ Arrays: TypeAlias = Sequence[np.ndarray]
 Operator: TypeAlias = Callable[..., Arrays]
 
 OPERATORS: dict[str, Operator] = {}
+_LONG_SEQUENCE = 64  # A shorter one is quicker as a plain list.
 
 
 def _operator(name: str) -> Callable[[Operator], Operator]:
@@ -141,9 +143,24 @@ def _holding(content: Any) -> Arrays:
     return [_objects([content], ())]
 
 
+@dataclass(frozen=True)
+class _Prefix(Sequence[Any]):
+    """The start of a list that only grows. A run keeps every sequence that it makes, so if each
+    had a list of its own, a loop that appends would need the square of its trips in memory."""
+
+    items: list[Any]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, place: Any) -> Any:
+        return self.items[range(self.length)[place]]
+
+
 def _items(sequence: np.ndarray) -> Sequence[Any]:
     items = sequence[()]
-    if not isinstance(items, list | tuple):
+    if not isinstance(items, list | tuple | _Prefix):
         raise InputError(f"a sequence must be a list of arrays, not {type(items).__name__}")
     return items
 
@@ -171,10 +188,12 @@ def _sequence_construct(*tensors: np.ndarray) -> Arrays:
 def _sequence_insert(
     sequence: np.ndarray, x: np.ndarray, position: np.ndarray | None = None
 ) -> Arrays:
-    items = list(_items(sequence))
-    n = len(items)
-    items.insert(n if position is None else _place("SequenceInsert", position, n, n), x.copy())
-    return _holding(items)
+    old = _items(sequence)
+    n = len(old)
+    place = n if position is None else _place("SequenceInsert", position, n, n)
+    items = old.items if isinstance(old, _Prefix) and place == len(old.items) else list(old)
+    items.insert(place, x.copy())
+    return _holding(_Prefix(items, n + 1) if n >= _LONG_SEQUENCE else items)
 
 
 @_operator("SequenceErase")

@@ -323,5 +323,7 @@ def _shared(spans: Sequence[Span]) -> set[Span]:
 
 
 def _unboxed(array: np.ndarray) -> Any:
-    """A sequence or an optional is itself, and strings stay an array."""
-    return array if array.shape or isinstance(array[()], str) else array[()]
+    """A sequence is a list, an optional is its content, and strings stay an array."""
+    if array.shape or isinstance(content := array[()], str | bytes):
+        return array
+    return list(content) if isinstance(content, Sequence) else content
