@@ -1,5 +1,6 @@
 """`firesteel serve`."""
 
+import ctypes
 import logging
 import os
 import resource
@@ -16,6 +17,7 @@ from firesteel.printing import printable
 from firesteel.serve.settings import Settings
 
 _MIB = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _seconds(meaning: str) -> Any:
@@ -100,11 +102,20 @@ def command(
     # Each connection is an open file, and the usual soft limit is no more than one full queue.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _keep_freed_memory()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: server.stop())
     logging.basicConfig(format="firesteel: %(asctime)s %(message)s")
     print(printable(f"Serving {', '.join(engines)} at {server.url}"), flush=True)
     server.run()
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise malloc gives each large body's pages back, and the faults that bring them in again
+    take as long as to receive it. These are the largest values that glibc reaches by itself."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+    mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
 
 
 def _named(paths: list[Path]) -> dict[str, Path]:
