@@ -84,6 +84,25 @@ def test_the_exponential_of_a_softmax_keeps_the_bound(dtype, lowest, tiles):
     assert_within_bound("exp_nonpositive", y, np.exp(x.astype(np.longdouble)))
 
 
+@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
+def test_the_bound_of_the_sigmoid_holds(tiles):
+    (y,) = graphs.build(graphs.trace(ops.sigmoid, ("n",)), tiles).run(X).values()
+    with np.errstate(all="ignore"):
+        exact = 1 / (1 + np.exp(-X.astype(float)))
+    is_flushed = (X < -88) & (y == 0)
+    assert_within_bound("sigmoid", y[~is_flushed], exact[~is_flushed])
+    assert (y[X > 17.5] == 1).all()
+
+
+@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
+def test_a_remainder_is_exact(tiles):
+    with np.errstate(all="ignore"):
+        y = np.concatenate([X[::-1], (X / np.linspace(1, 2**29, len(X)).round()).astype("f")])
+        x = np.tile(X, 2)
+        engine = graphs.build(graphs.trace(ops.fmod, ("n",), ("n",)), tiles)
+        np.testing.assert_array_equal(engine.run([x, y])["y0"], np.fmod(x, y))
+
+
 @pytest.mark.parametrize("function", [ops.erf, ops.tanh])
 def test_saturation_is_exact(function):
     (y,) = graphs.build(graphs.trace(function, ("n",))).run(X).values()

@@ -50,6 +50,8 @@ _FORMATS = {
     FLOAT32: _Format(INT32, 23, 127, _LN2, _EXP),
     FLOAT64: _Format(INT64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), _TAYLOR),
 }
+# r * coth(r / 2) in r², for |r| <= ln(2) / 2.
+_COTH = (2.0, 0.166666166, -0.00276588014)
 # erf(x) / x in x², for |x| <= 1.
 _ERF_SMALL = (1.12837912, -0.376123262, 0.112801801, -0.0267113114, 0.00491755135, -0.00056314213)
 # The eighth root of erfc(1 + t), for t up to 3, where erf rounds to 1. It is nearly straight.
@@ -118,8 +120,8 @@ def _any_beyond(x: Number, limit: float) -> Number:
     """Whether any lane is NaN, or larger than this in size."""
     integer = _FORMATS[x.dtype].integer
     sizes = bitcast(abs(x), integer)
-    if x.lanes % 32 == 0:  # Several registers: to join their masks would take shuffles.
-        sizes = across(maximum, sizes, x.lanes // 4)
+    if x.lanes > 16 and x.lanes % 8 == 0:  # To join the masks of several registers takes shuffles.
+        sizes = across(maximum, sizes, 8 if x.lanes % 64 else 16)
     return any_lane(sizes > bitcast(number(limit, x.dtype), integer))
 
 
@@ -177,6 +179,27 @@ def tanh(x: Number) -> Number:
         gained = select(less_one < 2.0, plus_one - 2.0 - less_one, 0.0)
         result = fma(result * gained, fma(result, -0.5, 0.5), result)
     return _with_sign_of(x, result)
+
+
+def sigmoid(x: Number) -> Number:
+    """Within 2.5 ULP, and zero below -88. Its one division serves the exponential too, as
+    `exp(-r) = (a - r) / (a + r)` where `a = r * coth(r / 2)`."""
+    x = minimum(maximum(x, -89.0), 32.0)
+    n, power = _whole(x, -1 / math.log(2), _FORMATS[FLOAT32].bias)
+    r = fma(n, _LN2[1], fma(n, _LN2[0], x))
+    a = polynomial(r * r, _COTH)
+    return (a + r) / fma(power, a - r, a + r)
+
+
+@kernel
+def fmod(x: Number, y: Number) -> Number:
+    """Exact: in float64, a quotient this small cannot round to the next integer."""
+    a, b = cast(abs(x), FLOAT64), cast(abs(y), FLOAT64)
+    times = unary("floor", a / b)
+    result = _with_sign_of(x, cast(a - times * b, FLOAT32))
+    if any_lane(~(cast(times, FLOAT32) < 2.0**28) | (result != result)):
+        result = library("fmod", x, y)
+    return result
 
 
 def _near_one(bits: Number) -> tuple[Number, Number]:

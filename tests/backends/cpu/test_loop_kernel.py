@@ -1,4 +1,4 @@
-"""Rows of a fixed length, whose kernels have no masks at run time and keep values in scratch."""
+"""The shapes for which the loop kernel changes its form: short rows, long walks and short axes."""
 
 import numpy as np
 import pytest
@@ -18,3 +18,16 @@ def test_rows_and_columns_with_extreme_values(shape, tiles):
     x[0, -1], x[1, 1], x[-1, 1:] = np.nan, np.inf, -np.inf
     with np.errstate(invalid="ignore"):
         graphs.check(body, x, tiles=tiles)
+
+
+@pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 2), ("uint8", 3), ("float16", 4)])
+def test_a_short_last_axis_is_woven_from_long_ones(dtype, count, tiles):
+    def body(x):
+        return ops.transpose(x), ops.broadcast_to(x[0][:, None], (x.shape[1], count)), abs(x)
+
+    traced = graphs.trace(body, (dtype, (count, "n")))
+    engine = graphs.build(traced, tiles)
+    for n in (0, 1, 7, 16, 33, 211):
+        graphs.agree(traced, engine, abs(graphs.random(count, n) * 50).astype(dtype))
+    graphs.check(body, abs(graphs.random(count, 43) * 50).astype(dtype), tiles=tiles)

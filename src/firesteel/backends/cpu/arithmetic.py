@@ -45,6 +45,7 @@ _VECTOR_MATH: dict[str, Any] = {
         math.acos,
         math.atan,
         math.pow,
+        math.fmod,
     )
 }
 
@@ -108,8 +109,9 @@ def _reinterpret(bits: Number, dtype: DType) -> Number:
 
 
 def _convert(x: Number, dtype: DType, target: Target) -> Number:
-    if x.dtype == FLOAT32 and dtype == INT32:
-        return instructions.cvttps2dq(target.features, x)
+    if x.dtype == FLOAT32 and dtype in (INT32, dtypes.INT8, dtypes.UINT8):
+        # Past the range of int32, the low byte is 0 either way.
+        return cast(instructions.cvttps2dq(target.features, x), dtype)
     if dtypes.is_float(x.dtype) and dtypes.is_integer(dtype):
         via = dtype if dtype in (INT32, dtypes.UINT64) else INT64
         return cast(instructions.to_integer(x, via), dtype)
@@ -136,9 +138,10 @@ def compute(function: str, *operands: Number) -> Number:
     if function == "div":
         return operands[0] / operands[1]
     alike = [lang.splat(x, max(x.lanes for x in operands)) for x in operands]
+    function = "fmod" if function == "rem" else function
     if function in (_VECTOR_MATH if operands[0].dtype == FLOAT32 else ("exp", "tanh")):
         return _VECTOR_MATH[function](*alike)
-    return math.library("fmod" if function == "rem" else function, *alike)
+    return math.library(function, *alike)
 
 
 def _extreme(function: str, a: Number, b: Number) -> Number:

@@ -237,9 +237,14 @@ class Scope:
             holds = mask = holds if mask is None else holds & mask
         lanes = self.lanes if self.axis in term.symbols else 1
         result = lang.splat(self.value(outside), lanes)
-        if lang.any_lane(holds):
+        if (holds.lanes > 1 and self._is_plain_load(inside)) or lang.any_lane(holds):
             result = lang.select(holds, replace(self.at({}), mask=mask).value(inside), result)
         return result
+
+    def _is_plain_load(self, term: Term) -> bool:
+        """Whether it is one instruction, which costs less under an empty mask than a branch."""
+        is_load = term.kind == "load" and not term.operands and term.dtype.itemsize >= 4
+        return is_load and self._stride(term.indices[0]) == 1
 
     def _condition(self, dim: Dim) -> Number:
         result = lang.number(True)

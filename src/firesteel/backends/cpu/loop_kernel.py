@@ -9,7 +9,7 @@ from typing import Any
 from firesteel import dtypes, lang, symbolic
 from firesteel.backends.cpu import arithmetic, transposing
 from firesteel.backends.cpu.elements import Scope, cost, sweep, unmasked
-from firesteel.backends.cpu.nest import Nest, transposes
+from firesteel.backends.cpu.nest import Nest, transposes, weaves
 from firesteel.backends.cpu.targets import Target
 from firesteel.graph import functions
 from firesteel.graph.terms import Term
@@ -21,7 +21,7 @@ from firesteel.symbolic import Dim, Index
 _TASK_ELEMENTS = 2048
 # A value that two passes over a row both need is kept if it costs at least this much.
 _WORTH_KEEPING = 12
-_UNROLLED_TAPS = 7
+_UNROLLED_TAPS = 9
 # In a row up to this long, a masked store and its reload would be much of the time.
 _SHORT_ROW = 256
 
@@ -78,6 +78,9 @@ def _loops(nest: Nest, scope: Scope, rows: Sequence[Any], start: Any = 0, stop: 
         else:
             _row(nest, scope.at({}))
         return
+    if scope.lanes > 1 and scope.mask is None and weaves(nest.spec, nest.axis):
+        _weave(nest, scope, rows[0])
+        return
     stop = rows[0].extent if stop is None else stop
     if rows[0] is nest.axis:
         sweep(
@@ -86,6 +89,17 @@ def _loops(nest: Nest, scope: Scope, rows: Sequence[Any], start: Any = 0, stop: 
     else:
         for position in range(start, stop):
             _loops(nest, scope.at({rows[0]: position}), rows[1:])
+
+
+def _weave(nest: Nest, scope: Scope, last: Any) -> None:
+    """Compute a vector for each place of a short last loop, and store them lane by lane in turn."""
+    count, lanes = last.extent, scope.lanes
+    parts = [lang.splat(scope.at({last: n}).value(nest.spec.value), lanes) for n in range(count)]
+    joined = lang.join(parts)
+    woven = lang.shuffle(
+        joined, joined, [n * lanes + at for at in range(lanes) for n in range(count)]
+    )
+    scope.along(last, 0, count * lanes).store(nest.spec.place, woven)
 
 
 def _row(nest: Nest, scope: Scope) -> None:
@@ -145,13 +159,9 @@ def _columns(
         sweep(
             scope, columns[0], 0, extent, nest.widths, lambda inner, _: body(inner), pads_tail=True
         )
-    elif (
-        len(columns) == 1
-        and isinstance(columns[0].extent, int)
-        and columns[0].extent <= _UNROLLED_TAPS
-    ):
+    elif isinstance(taps := volume(columns), int) and taps <= _UNROLLED_TAPS:
         for position in lang.unroll(columns[0].extent):
-            body(scope.at({columns[0]: position}))
+            _columns(nest, scope.at({columns[0]: position}), columns[1:], body)
     else:
         for position in range(columns[0].extent):
             _columns(nest, scope.at({columns[0]: position}), columns[1:], body)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from firesteel import symbolic
+from firesteel import dtypes, symbolic
 from firesteel.backends.cpu.elements import cost, steepest
 from firesteel.backends.cpu.targets import Target
 from firesteel.graph.terms import Term
-from firesteel.schedule.plan import Kernel, volume
+from firesteel.schedule.plan import Kernel, extent, volume
 from firesteel.symbolic import Dim, Index
 
 # Independent sums, to cover the latency of an addition.
 _CHAINS = 4
-_SHORT_LOOPS = 16
+_SHORT_LOOPS, _WOVEN = 16, 4
 # A long walk that does little work waits for memory, unless each step reads this many vectors.
 _LONG_WALK, _LIGHT, _STRETCH = 64, 4, 16
 
@@ -39,6 +39,8 @@ class Nest:
             is_safe = not any(pick.symbols & moving for pick in spec.place.operands)
             choices = choices[:1] if is_safe and _stride(spec.place, choices[:1]) == 1 else []
         axis = min([*choices, 0], key=lambda loop: _price(spec, loop, lanes))
+        if axis in spec.columns and isinstance(length := extent(axis), int):
+            lanes = min(lanes, 1 << (length - 1).bit_length())
         in_columns: set[Term] = set()
         for term in spec.terms:
             uses = symbolic.symbols(*term.indices) & set(spec.columns)
@@ -63,10 +65,22 @@ class Nest:
         work = cost([x for x in self.spec.terms if x in self.in_columns or not self.spec.columns])
         if work < _LIGHT and self._walks_down_columns:
             return self.lanes * _STRETCH, self.lanes * _CHAINS, self.lanes
+        if packed := self._packed:
+            return self.lanes * 2 * packed, self.lanes * 2, self.lanes
         # A light row needs several sums at once, and a long chain of steps several chains.
         if (0 if self.spec.columns else 16) <= work < 40:
             return self.lanes * _CHAINS, self.lanes
         return (self.lanes * 2, self.lanes) if work < 80 else (self.lanes,)
+
+    @property
+    def _packed(self) -> int:
+        """How many elements fit the place of a float32, if all are narrow and read in order."""
+        size = max(term.dtype.itemsize for term in self.spec.terms)
+        loads = (term for term in self.spec.terms if term.kind == "load")
+        is_plain = all(x.kind != "masked" and not dtypes.is_float(x.dtype) for x in self.spec.terms)
+        if size > 2 or not is_plain or not isinstance(self.axis, Index):
+            return 0
+        return 4 // size if all(_stride(x, [self.axis]) in (0, 1) for x in loads) else 0
 
     @property
     def _walks_down_columns(self) -> bool:
@@ -97,6 +111,8 @@ def _price(spec: Kernel, loop: Any, lanes: int) -> float:
                 total += 4 * share
             elif stride is None or any(loop in pick.symbols for pick in term.operands):
                 total += 3 * lanes * share
+            elif term is spec.place and weaves(spec, loop):
+                total += 2
             elif term is spec.place and transposes(spec, loop, lanes):
                 total += 5
             elif (low, high) not in ((0, 0), (0, 1), (1, 1)) and (
@@ -108,17 +124,26 @@ def _price(spec: Kernel, loop: Any, lanes: int) -> float:
     for call in symbolic.calls(dim for term in spec.terms for dim in term.indices):
         if loop in call.symbols and call.function not in ("nonnegative", "min", "max"):
             total += lanes * (4 if call.function == "floordiv" else 1) / 2  # In lanes of 64 bits.
-    extent = max(symbolic.hint(loop.extent), 1)
+    length = max(symbolic.hint(loop.extent), 1)
     if not isinstance(loop.extent, int) and loop in (*spec.rows[-1:], *spec.columns):
-        extent = max(extent, lanes)
+        length = max(length, lanes)
     # A vector loop that is moved inside others makes each of them walk through memory again.
     disorder = 1 + 0.2 * sum(symbolic.hint(x.extent) > 1 for x in _after(spec.rows, loop))
     folding = 8 / taps if loop in spec.columns else 0
-    return disorder * total * -(-extent // lanes) / extent + folding
+    return disorder * total * -(-length // lanes) / length + folding
 
 
 def _after(loops: Sequence[Any], loop: Dim) -> Sequence[Any]:
     return loops[loops.index(loop) + 1 :] if loop in loops else ()
+
+
+def weaves(spec: Kernel, axis: Dim) -> bool:
+    """Whether the one loop inside this one is so short that its vectors can be stored as one."""
+    if spec.columns or spec.is_ordered or len(_after(spec.rows, axis)) != 1:
+        return False
+    count = extent(spec.rows[-1])
+    strides = _stride(spec.place, [axis]), _stride(spec.place, spec.rows[-1:])
+    return isinstance(count, int) and count <= _WOVEN and strides == (count, 1)
 
 
 def transposes(spec: Kernel, axis: Dim, lanes: int) -> bool:

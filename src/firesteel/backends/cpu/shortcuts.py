@@ -1,4 +1,4 @@
-"""Shorter code for terms whose operands have a known range: quantizing casts, and softmax."""
+"""Shorter code for terms that are better computed whole: quantizing casts, softmax and sigmoid."""
 
 from __future__ import annotations
 
@@ -19,7 +19,21 @@ def value(term: Term, of: Callable[[Term], Number], target: Target) -> Number | 
     if term.detail == "div" and _is_weight(term.operands[0]) and _reduces("add", *term.operands):
         weight, total = map(of, term.operands)
         return weight * (1.0 / total)  # The total is from 1 to the row's length.
+    if (exponent := _sigmoid_exponent(term)) is not None:
+        negated = _operand(exponent, "neg")
+        return lang.math.sigmoid(-of(exponent) if negated is None else of(negated))
     return _quantized(term, of, target)
+
+
+def _sigmoid_exponent(term: Term) -> Term | None:
+    """The `y` of a float32 `1 / (1 + exp(y))`."""
+    one = terms.constant(1, FLOAT32)
+    if term.detail != "div" or term.operands[0] is not one:
+        return None
+    total = term.operands[1]
+    if (total.kind, total.detail) != ("apply", "add") or one not in total.operands:
+        return None
+    return _operand(total.operands[total.operands[0] is one], "exp")
 
 
 def _is_weight(term: Term) -> bool:
