@@ -122,6 +122,15 @@ static word serve(word *state) {
     return own->status = carry_out(own, state);
 }
 
+/* Of a tensor that starts in pinned memory. */
+static int is_all_pinned(const placed *each) {
+    word start = 0, bytes = 0;
+    CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    return !cuda.cuPointerGetAttributes(2, asked, (void *[]){&start, &bytes}, each->given) &&
+           start <= each->given && each->given + each->bytes <= start + bytes;
+}
+
 /* Find where each tensor is, and make room for those that kernels cannot use in place. */
 static fs_status place(worker *own, word *descriptor, int *has_host_tensors) {
     word end = 0, twinned = 0;
@@ -133,17 +142,13 @@ static fs_status place(worker *own, word *descriptor, int *has_host_tensors) {
         own->addresses[n] = 0;
         if (each->bytes < 0) continue; /* Data decides its size, so it is in one of the blocks. */
         int type = 0, index = -1;
-        memory range = {0, 0};
-        CUpointer_attribute asked[] = {
-            CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-        void *answers[] = {&type, &index, &range.address, &range.bytes};
-        if (each->bytes) CALL(cuPointerGetAttributes(4, asked, answers, each->given));
+        CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                       CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+        if (each->bytes)
+            CALL(cuPointerGetAttributes(2, asked, (void *[]){&type, &index}, each->given));
         int is_on_host = each->bytes && type != CU_MEMORYTYPE_DEVICE;
-        int is_pinned = type == CU_MEMORYTYPE_HOST && range.address <= each->given &&
-                        each->given + each->bytes <= range.address + range.bytes;
         *has_host_tensors |= is_on_host;
-        each->is_pageable = is_on_host && !is_pinned;
+        each->is_pageable = is_on_host && !(type == CU_MEMORYTYPE_HOST && is_all_pinned(each));
         own->addresses[n] = each->given;
         if (is_on_host || index != own->engine->gpu->index || each->given % VECTOR_BYTES) {
             each->offset = end;

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 # One piece of an input crosses the bus while the next is copied into pinned memory.
 _PIECE = 1 << 20
-# One core copies at a fraction of the bus's speed, so a large tensor is shared among several.
-_LEAST_SHARE, _MOST_SHARES = 1 << 20, 8
+# One core copies at a fraction of the bus's speed, so a large tensor is shared among several. A
+# share has to take longer than a thread does to wake.
+_LEAST_SHARE, _MOST_SHARES = 2 << 20, 8
 # A smaller array is copied sooner than the driver could say whether it needs to be.
 _LEAST_PINNED = 64 << 10
 
