@@ -46,7 +46,8 @@ class Target:
         if self.architecture != "x86_64":
             return triple, "generic", features
         # Without that hint, LLVM splits most of a tile's vpdpwssd into two instructions.
-        return triple, self.name.partition("+")[0], f"{features},+fast-dpwssd"
+        # Intel's cores before Broadwell do not list prefetchw, but take it as a no-op.
+        return triple, self.name.partition("+")[0], f"{features},+fast-dpwssd,+prfchw"
 
     def fastest(self, weights: np.dtype) -> Dot:
         """The best way to multiply by int8 or int16 weights, if their values allow it."""
