@@ -211,7 +211,8 @@ def prepared(
         graph = composite.expanded(graph)
     graph = prequantized.integer_products(graph, wishes(backends[0], request.refittable).gains)
     graph = _checked(recipes.settle(graph, request.refittable))
-    graph = passes.optimize(graph, request.options.skip_passes, request.options.enable_passes)
+    chosen = request.options.skip_passes, request.options.enable_passes
+    graph = passes.optimize(graph, *chosen, is_calibrated=request.calibration is not None)
     asked = request.precision, request.layers, request.calibration
     return quantize.prepare(_checked(graph), network.graph, *asked, Host(network, request.progress))
 

@@ -181,9 +181,8 @@ def _on_expressions(
             return _objects(
                 [known[0].item(concrete(primitive.at(at), {})) for at in positions], result.shape
             )
-        case Iota(shape, expression):
-            places = (dict(zip(symbolic.axes(shape), at, strict=True)) for at in positions)
-            return _objects([symbolic.substitute(expression, at) for at in places], shape)
+        case Iota():
+            return _objects([primitive.at(at) for at in positions], result.shape)
         case Concat(axis):
             return np.concatenate(known, axis)
         case Gather() if all(index.data is not None for index in inputs[1:]):

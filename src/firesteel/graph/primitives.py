@@ -99,6 +99,9 @@ class Iota(Primitive):
     expression: Dim
     dtype: DType
 
+    def at(self, position: Shape) -> Dim:
+        return _at([self.expression], self.shape, position)[0]
+
     def infer(self, *inputs: Value) -> Sequence[Type]:
         return [(self.dtype, self.shape)]
 
@@ -106,7 +109,7 @@ class Iota(Primitive):
         return [_on_grid([self.expression], self.shape, sizes)[0].astype(self.dtype)]
 
     def element(self, result: Value, position: Shape, read: Read) -> Term:
-        return terms.integer(_at([self.expression], self.shape, position)[0], self.dtype)
+        return terms.integer(self.at(position), self.dtype)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from firesteel.errors import OptionError
 from firesteel.graph import Graph, Rule, rewrite
-from firesteel.passes import algebra, attention, convolutions, reductions, rows, scaling
+from firesteel.passes import algebra, attention, convolutions, enlarging, reductions, rows, scaling
 
 
 def _local(rule: Rule) -> Callable[[Graph], Rule]:
@@ -23,6 +23,7 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
         "fold-scales": _local(convolutions.fold_scales),
     },
     {"merge-factors": scaling.merge_factors},
+    {"mix-first": _local(enlarging.mix_first)},
     {"unread-rows": rows.only_those_read},
     {"attention": _local(attention.fuse)},
     {"split-reductions": _local(reductions.split)},
@@ -31,15 +32,22 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
 WINOGRAD, FIT_SIZES = "winograd", "fit-sizes"
 NAMES = (*(name for rules in _ROUNDS for name in rules), WINOGRAD, FIT_SIZES)
 OPT_IN = ("unsafe-math",)
+# A calibration cache has one range for each layer of the model.
+_SPLIT_LAYERS = ("mix-first",)
 
 
-def optimize(graph: Graph, skip: Collection[str] = (), enable: Collection[str] = ()) -> Graph:
+def optimize(
+    graph: Graph,
+    skip: Collection[str] = (),
+    enable: Collection[str] = (),
+    is_calibrated: bool = False,
+) -> Graph:
     """Run every pass but those to skip, and those that are off unless they are enabled."""
     if isinstance(skip, str) or isinstance(enable, str):
         raise OptionError("give the names of passes in a list")
     if unknown := {*skip, *enable} - set(NAMES):
         raise OptionError(f"there is no pass {min(unknown)!r}. The passes are: {', '.join(NAMES)}")
-    off = {*skip, *(set(OPT_IN) - set(enable))}
+    off = {*skip, *(set(OPT_IN) - set(enable)), *(_SPLIT_LAYERS if is_calibrated else ())}
     for rules in _ROUNDS:
         graph = rewrite(graph, [make(graph) for name, make in rules.items() if name not in off])
     return graph

@@ -23,6 +23,7 @@ from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.serial import Scan, Sort
 from firesteel.ops.projections import BlockMatMul
 from firesteel.ops.views import broadcast_stride
+from firesteel.passes.matching import formula
 from firesteel.symbolic import Dim, Shape, Symbol
 from firesteel.symbolic.expressions import divide
 
@@ -175,7 +176,7 @@ class _Proof:
             case View() as view:
                 yield inputs[0], self._rows_read(view.at(position))
             case Iota() as iota:
-                self._steady(_element(iota, position))
+                self._steady(iota.at(position))
             case Map() | Check():
                 yield from ((x, rows) for x in inputs)
             case If(condition, then, otherwise):
@@ -190,10 +191,10 @@ class _Proof:
                     yield body.outputs[n], rows and _Rows(rows.axis - 1, rows.inner)
             case Gather():
                 # An index that only counts positions may pick each row's own part of the source.
-                formulas = [_formula(x, position) for x in inputs[1:]]
+                formulas = [formula(x, position) for x in inputs[1:]]
                 yield inputs[0], self._rows_read([0 if at is None else at for at in formulas])
                 pairs = zip(inputs[1:], formulas, strict=True)
-                yield from ((x, rows) for x, formula in pairs if formula is None)
+                yield from ((x, rows) for x, at in pairs if at is None)
             case primitive:
                 self._steady(*primitive.symbols)
                 claims = [None] * len(inputs) if rows is None else _along(node, rows)
@@ -225,18 +226,3 @@ def _along(node: Node, rows: _Rows) -> Sequence[_Rows | None]:
             keys = rows if axis < last - 1 else None
             return [rows, keys, keys, *[rows] * (len(inputs) - 3)]
     raise _Mixes
-
-
-def _element(iota: Iota, position: Shape) -> Dim:
-    at = dict(zip(symbolic.axes(iota.shape), position, strict=True))
-    return symbolic.substitute(iota.expression, at)
-
-
-def _formula(value: Value, position: Shape) -> Dim | None:
-    """An element as an expression of its position, if it is one."""
-    match value.primitive:
-        case Iota() as iota:
-            return _element(iota, position)
-        case View() as view:
-            return _formula(value.operands[0], view.at(position))
-    return None

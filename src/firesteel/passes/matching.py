@@ -7,7 +7,8 @@ import numpy as np
 from firesteel import ops
 from firesteel.errors import DataError
 from firesteel.graph import Value, builder, emit, folding
-from firesteel.graph.primitives import Check, Map, View
+from firesteel.graph.primitives import Check, Iota, Map, View
+from firesteel.symbolic import Dim, Shape
 
 
 def applied(value: Value, function: str) -> tuple[Value, ...]:
@@ -25,6 +26,13 @@ def uniform(value: Value) -> Any:
     data = unviewed(value).data
     is_fixed = unviewed(value).recipe is None
     return data.flat[0] if data is not None and data.size == 1 and is_fixed else None
+
+
+def formula(value: Value, position: Shape) -> Dim | None:
+    """An element as an expression of its position, if it is one."""
+    if isinstance(value.primitive, View):
+        return formula(value.operands[0], value.primitive.at(position))
+    return value.primitive.at(position) if isinstance(value.primitive, Iota) else None
 
 
 def assume_below(weights: Value, limit: float) -> Value | None:
