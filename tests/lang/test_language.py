@@ -101,6 +101,7 @@ def test_a_kernel_inside_a_kernel():
             for i in range(first, n):
                 x[i] += lang.cast(7 % (i + 1), "float32")
 
+        x.prefetch(10**9, to_write=True)
         for first in range(2):
             fill(first)
         return 0

@@ -81,9 +81,12 @@ class Pointer(Operand):
         value = values.cast(value, dtypes.UINT8) if self.dtype == dtypes.BOOL else value
         return values.splat(value, max(lanes, value.lanes))
 
-    def prefetch(self, offset: Any, level: int = 1) -> None:
-        """Start to bring one line into cache level 1, 2 or 3. Any address is harmless."""
-        ir.append(Instruction("prefetch", None, [self + offset], level))
+    def prefetch(self, offset: Any, level: int = 1, to_write: bool = False) -> None:
+        """Start to bring one line into cache level 1, 2 or 3, and if it is `to_write`, to take it
+        from any other core that holds it. Any address is harmless."""
+        if level not in (1, 2, 3):
+            raise KernelError(f"a prefetch is into cache level 1, 2 or 3, not {level!r}")
+        ir.append(Instruction("prefetch", None, [self + offset], (level, to_write)))
 
     def atomic(self, operation: str, offset: Any, *operands: Any) -> Number:
         """Atomically load, add, exchange or compare_exchange, and return what was there."""

@@ -251,7 +251,8 @@ class _Emitter:
         self.call(f"llvm.masked.scatter.{_suffix(x.type)}.v{lanes}p0", "void", *arguments)
 
     def _prefetch(self, instruction: Any, at: Operand) -> None:
-        flags = [("i32", str(flag)) for flag in (0, 4 - instruction.detail, 1)]
+        level, to_write = instruction.detail
+        flags = [("i32", str(flag)) for flag in (int(to_write), 4 - level, 1)]
         self.call("llvm.prefetch.p0", "void", self.pair(at), *flags)
 
     def _atomic(self, instruction: Any, *operands: Operand) -> str:
