@@ -56,6 +56,10 @@ class Options:
     # Values of the free sizes at which to time tiles on this machine's GPU.
     tune: Sequence[Mapping[str, int]] = ()
 
+    def __post_init__(self) -> None:
+        passes.check_names(self.skip_passes)
+        passes.check_names(self.enable_passes)
+
     @staticmethod
     def of(given: Options | Mapping[str, Any] | None) -> Options:
         if isinstance(given, Options):

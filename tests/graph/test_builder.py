@@ -86,3 +86,21 @@ def test_a_folded_weight_keeps_its_recipe():
     (stored,) = graph.evaluate(recipe, [new[weight.name] for weight in weights])
     graphs.assert_same(stored, new["w"].T * new["scale"])
     assert recipes.settle(traced, refittable=False).nodes[-1].inputs[1].recipe is None
+
+
+def test_a_weight_that_is_folded_many_times_can_be_refitted():
+    def body(x):
+        w = ops.constant(np.ones(3, "f"), name="w")
+        for _ in range(700):
+            w = w + 1
+        return x * w
+
+    engine = graphs.build(graphs.trace(body, (3,)), refittable=True)
+    engine.refit({"w": np.full(3, 5, "f")})
+    np.testing.assert_array_equal(engine.run([np.ones(3, "f")])["y0"], [705] * 3)
+
+
+@pytest.mark.parametrize("arguments", [("a", 3), (1.5, 3), (1, None), (3, 1), (1, 3, 5)])
+def test_a_bad_range(arguments):
+    with pytest.raises(fs.OptionError, match="needs"):
+        fs.Range(*arguments)

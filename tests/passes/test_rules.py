@@ -164,4 +164,10 @@ def test_a_pass_can_be_skipped_by_name():
     traced = graphs.trace(lambda x: x**2, (3,))
     assert graphs.primitives(passes.optimize(traced, ["powers"])) == ["pow"]
     with pytest.raises(fs.OptionError, match=r"no pass 'power'.*powers"):
-        passes.optimize(traced, ["power"])
+        passes.check_names(["power"])
+
+
+@pytest.mark.parametrize("names", [None, 5, "powers", [1, "x"], [["powers"]]])
+def test_passes_are_named_in_a_list(names):
+    with pytest.raises(fs.OptionError, match="pass"):
+        graphs.build(graphs.trace(lambda x: x + 1, (3,)), options={"skip_passes": names})

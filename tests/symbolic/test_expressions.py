@@ -78,3 +78,10 @@ def test_affine_finds_strides_or_refuses():
 def test_an_expression_has_no_truth_value():
     with pytest.raises(TypeError, match="run time"):
         bool(A)
+
+
+def test_a_product_is_the_same_in_either_order():
+    n = symbolic.symbol("n")
+    lengths = [symbolic.maximum(n - cut, 0) for cut in range(1, 4)]
+    lengths += [symbolic.maximum(n - 9, low) for low in (-1, -2)]
+    assert all(a * b is b * a for a in lengths for b in lengths)

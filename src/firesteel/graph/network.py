@@ -1,6 +1,7 @@
 """A graph with the names and facts that its user sees."""
 
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from firesteel import symbolic
@@ -18,8 +19,11 @@ class Range:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.low <= self.high <= symbolic.MAX_SIZE:
-            raise OptionError(f"{self} needs 0 <= low <= high <= {symbolic.MAX_SIZE}")
+        are_whole = isinstance(self.low, Integral) and isinstance(self.high, Integral)
+        if not (are_whole and 0 <= self.low <= self.high <= symbolic.MAX_SIZE):
+            raise OptionError(f"{self} needs integers with 0 <= low <= high <= {symbolic.MAX_SIZE}")
+        if not isinstance(self.name, str | None):
+            raise OptionError(f"{self} needs a string for its name")
 
 
 @dataclass(repr=False)

@@ -32,22 +32,32 @@ def unfold(recipes: Sequence[Recipe]) -> tuple[Graph, list[Weight]]:
     inputs = [Value(weight.data.dtype, weight.data.shape, name=weight.name) for weight in weights]
     values: dict[Recipe, Value] = dict(zip(weights, inputs, strict=True))
 
-    def compute(part: Recipe | Value) -> Value:
-        if isinstance(part, Value):
-            # A broadcast constant or a range is a node, and must be one of this graph.
-            return (
-                part
-                if part.node is None
-                else builder.emit(part.node.primitive, *map(compute, part.operands))
-            )
-        if part not in values:
-            if isinstance(part, Weight):
-                return builder.constant(part.data)
-            operands = [compute(operand) for operand in part.inputs]
-            with builder.layer(part.source):
-                values[part] = builder.emit(part.primitive, *operands)
-        return values[part]
+    def value(part: Recipe | Value) -> Value:
+        if not isinstance(part, Value):
+            return values[part]
+        # A broadcast constant or a range is a node, and must be one of this graph.
+        return builder.emit(part.node.primitive, *map(value, part.operands)) if part.node else part
 
     with builder.building(Graph(inputs)) as graph:
-        graph.outputs = [compute(recipe) for recipe in recipes]
+        for part in _in_order(recipes):
+            if isinstance(part, Weight):
+                values.setdefault(part, builder.constant(part.data))
+            else:
+                with builder.layer(part.source):
+                    values[part] = builder.emit(part.primitive, *map(value, part.inputs))
+        graph.outputs = [values[recipe] for recipe in recipes]
     return prune(graph), weights
+
+
+def _in_order(recipes: Sequence[Recipe]) -> list[Recipe]:
+    """Every step, after those that it reads. A chain may be too long for recursion."""
+    order: dict[Recipe, None] = {}
+    stack = [(recipe, False) for recipe in reversed(recipes)]
+    while stack:
+        part, is_ready = stack.pop()
+        if is_ready or isinstance(part, Weight):
+            order[part] = None
+        elif part not in order:
+            earlier = (x for x in reversed(part.inputs) if not isinstance(x, Value))
+            stack += [(part, True), *((x, False) for x in earlier)]
+    return list(order)

@@ -36,6 +36,13 @@ OPT_IN = ("unsafe-math",)
 _SPLIT_LAYERS = ("mix-first",)
 
 
+def check_names(names: Collection[str]) -> None:
+    if isinstance(names, str) or not isinstance(names, Collection):
+        raise OptionError(f"give the names of passes in a list, unlike {names!r}")
+    if unknown := [name for name in names if name not in NAMES]:
+        raise OptionError(f"there is no pass {unknown[0]!r}. The passes are: {', '.join(NAMES)}")
+
+
 def optimize(
     graph: Graph,
     skip: Collection[str] = (),
@@ -43,10 +50,6 @@ def optimize(
     is_calibrated: bool = False,
 ) -> Graph:
     """Run every pass but those to skip, and those that are off unless they are enabled."""
-    if isinstance(skip, str) or isinstance(enable, str):
-        raise OptionError("give the names of passes in a list")
-    if unknown := {*skip, *enable} - set(NAMES):
-        raise OptionError(f"there is no pass {min(unknown)!r}. The passes are: {', '.join(NAMES)}")
     off = {*skip, *(set(OPT_IN) - set(enable)), *(_SPLIT_LAYERS if is_calibrated else ())}
     for rules in _ROUNDS:
         graph = rewrite(graph, [make(graph) for name, make in rules.items() if name not in off])

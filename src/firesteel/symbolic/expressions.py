@@ -226,7 +226,7 @@ def _polynomial(parts: dict[Monomial, int]) -> Dim:
             ends = [end * limit for end in (min(ends), max(ends)) for limit in atom.bounds]
         low, high = low + min(ends), high + max(ends)
     new.bounds = (low, high)
-    digest = hash(tuple((_degree(term), term[1], term[1] < 0) for term in new.terms.items()))
+    digest = hash(tuple((_degree(term), _order(term[1])) for term in new.terms.items()))
     new.order = (max(atom.order[0] for monomial in parts for atom in monomial), digest)
     return _intern(key, new)
 
@@ -236,7 +236,8 @@ def _is_dim(value: object) -> bool:
 
 
 def _order(dim: Dim) -> tuple[int, int]:
-    return dim.order if isinstance(dim, Expr) else (-1, dim)
+    # Doubled, as `hash(-1) == hash(-2)`, and atoms that tie have no normal order in a product.
+    return dim.order if isinstance(dim, Expr) else (-1, 2 * dim)
 
 
 def _degree(term: tuple[Monomial, int]) -> tuple[int, tuple[tuple[int, int], ...]]:
