@@ -19,7 +19,7 @@ _TURNS, _TURN_SECONDS = 2, 0.02
 
 def build(each: Case, has_free_sizes: bool) -> fs.Engine:
     """Free sizes are those of the first axis of each input."""
-    free = {key: (f"n{a.shape[0]}", *a.shape[1:]) for key, a in each.inputs.items()}
+    free = {key: (f"n{len(a)}", *a.shape[1:]) for key, a in each.inputs.items() if a.ndim}
     return fs.build(each.model, shapes=free if has_free_sizes else None)
 
 

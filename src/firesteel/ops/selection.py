@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from firesteel import dtypes, ops
+import numpy as np
+
+from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Value, emit
+from firesteel.graph.core import Sizes, Type
 from firesteel.graph.serial import Suppress
+from firesteel.ops.composite import Composite
 from firesteel.symbolic import Dim
 
 
@@ -79,6 +84,37 @@ def _lexical_order(rows: Value) -> Value:
     return ops.loop(width, [ops.arange(count)], step)[0][0]
 
 
+@dataclass(frozen=True)
+class RankedBoxes(Composite):
+    """For each image and class, its first boxes from the best down, with -1 for any that is not
+    kept. The inputs are those of `non_max_suppression`. No row has over `count` candidates."""
+
+    count: Dim
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [(dtypes.INT64, (*inputs[1].shape[:2], self.count))]
+
+    def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return Composite.evaluate(RankedBoxes(symbolic.evaluate(self.count, sizes)), sizes, *inputs)
+
+    def expand(self, *inputs: Value) -> Sequence[Value]:
+        corners, scores, most, overlap, *threshold = inputs
+        candidates = _candidates(scores, *threshold)
+        scores = ops.where(scores > threshold[0], scores, -math.inf) if threshold else scores
+        order = ops.argsort(scores, 2, True, self.count)
+        image, _, _, side = ops.positions((*order.shape, 4))
+        ranked = ops.gather_unchecked(corners, image, order[..., None], side)
+        return [ops.where(emit(Suppress(), ranked, candidates, most, overlap), order, -1)]
+
+
+def _candidates(scores: Value, threshold: Value | None = None) -> Value:
+    *rows, boxes = scores.shape
+    if threshold is None:
+        return ops.broadcast_to(ops.from_sizes(boxes), rows)
+    dtype = dtypes.INT32 if symbolic.bounds(boxes)[1] < 2**31 else dtypes.INT64
+    return ops.cast(ops.reduce_sum(ops.cast(scores > threshold, dtype), 2), dtypes.INT64)
+
+
 def non_max_suppression(
     corners: Value, scores: Value, most: Value, overlap: Value, threshold: Value | None
 ) -> Value:
@@ -87,17 +123,11 @@ def non_max_suppression(
     `corners` is `[images, boxes, 4]`, with two opposite corners for each box, and `scores` is
     `[images, classes, boxes]`. Only a box that scores above the threshold is a candidate.
     """
-    images, classes, boxes = scores.shape
-    if threshold is None:
-        candidates, longest = ops.broadcast_to(ops.from_sizes(boxes), (images, classes)), boxes
-    else:
-        passes = scores > threshold
-        candidates = ops.reduce_sum(ops.cast(passes, dtypes.INT64), 2)
-        # Few boxes of a detector pass, so most of them need not be sorted or copied.
-        longest = ops.to_size(ops.maximum(ops.reduce_max(candidates), 0))
-        scores = ops.where(passes, scores, -math.inf)
-    order = ops.argsort(scores, 2, True, longest)
-    image, _, _, side = ops.positions((images, classes, longest, 4))
-    ranked = ops.gather_unchecked(corners, image, order[..., None], side)
-    image, label, rank = nonzero(emit(Suppress(), ranked, candidates, most, overlap))
-    return ops.stack([image, label, ops.gather_unchecked(order, image, label, rank)], 1)
+    count, scalars = scores.shape[2], [most, overlap]
+    if threshold is not None:
+        # Few boxes of a detector pass, so most of them need no place in the ranking.
+        count = ops.to_size(ops.maximum(ops.reduce_max(_candidates(scores, threshold)), 0))
+        scalars.append(threshold)
+    ranked = emit(RankedBoxes(count), corners, scores, *scalars)
+    image, label, rank = nonzero(ranked >= 0)
+    return ops.stack([image, label, ops.gather_unchecked(ranked, image, label, rank)], 1)

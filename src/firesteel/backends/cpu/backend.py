@@ -25,7 +25,9 @@ from firesteel.backends.cpu import (
     product,
     resample,
     serial,
+    sorting,
     strip_product,
+    suppression,
     winograd,
     winograd_kernel,
 )
@@ -38,6 +40,7 @@ from firesteel.graph import Graph, rewrite
 from firesteel.graph.products import Conv
 from firesteel.graph.resample import Resample
 from firesteel.graph.serial import Scan, Sort, Suppress
+from firesteel.ops.selection import RankedBoxes
 from firesteel.schedule.plan import Kernel, Plan
 from firesteel.schedule.sharing import share_kernels
 from firesteel.symbolic import Dim, Shape
@@ -58,8 +61,9 @@ _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     paged_attention.CachedAttention: paged_attention.generate,
     Scan: serial.generate_scan,
     serial.ScanAcross: serial.generate_scan_across,
-    Sort: serial.generate_sort,
-    Suppress: serial.generate_suppress,
+    Sort: sorting.generate,
+    Suppress: suppression.generate_suppress,
+    RankedBoxes: suppression.generate_ranked,
 }
 # Small kernels share a module, as each module has a fixed cost in time and in loaded pages.
 _MODULE_INSTRUCTIONS = 1500
