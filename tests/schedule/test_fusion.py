@@ -6,6 +6,7 @@ import pytest
 import firesteel as fs
 from firesteel import ops
 from firesteel.ops import Window
+from firesteel.schedule import schedule
 from tests import graphs
 
 
@@ -75,7 +76,7 @@ def test_channels_stay_last_between_convolutions():
         return ops.conv(ops.concat([b, c], 1), weight(16, 32, 1, 1), [Window(1)] * 2)
 
     # The one copy is of the input. The concatenation's parts are computed in place.
-    expected = ["copy", "packedconv", "reduce", "packedconv", "packedconv"]
+    expected = ["copy", "packedconv", "reduce", "thinconv", "thinconv"]
     assert kernels(body, graphs.random(1, 16, 9, 9)) == expected
 
 
@@ -141,3 +142,13 @@ def test_an_index_out_of_range_names_its_input_and_leaves_the_engine_usable():
         with pytest.raises(fs.DataError, match=f"index {bad} from input 'x0'.* size 10"):
             engine.run(np.array([1] * 20 + [bad]))
     graphs.agree(traced, engine, np.array([9, -10, 0]))
+
+
+def test_a_stored_lookup_keeps_the_rows_of_its_table():
+    def body(ids):
+        rows = ops.take(weight(50, 64), ids)
+        return rows[..., :32] * rows[..., 32:], rows + 1
+
+    traced = graphs.trace(body, ("int64", ("n", "length")))
+    stored = [buffer for launch in schedule(traced, 8).launches for buffer in launch.buffers]
+    assert all(buffer.order == sorted(buffer.order) for buffer in stored)

@@ -189,6 +189,11 @@ class Primitive:
         return False
 
     @property
+    def takes_prologue(self) -> bool:
+        """Whether its own kernel can take its first input as a term, if that saves a kernel."""
+        return False
+
+    @property
     def bodies(self) -> tuple[Graph, ...]:
         return ()
 

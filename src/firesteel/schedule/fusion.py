@@ -37,6 +37,7 @@ class Fuser:
         # For each value, its readers and what each reads; and whether that is under a mask.
         self.reads: dict[Value, dict[tuple[Group | None, Term], bool]] = defaultdict(dict)
         self.uses = Counter(value for node in graph.walk() for value in set(node.inputs))
+        self.prologues: dict[Value, Group] = {}  # For a value, the group that could compute it.
         self.blocks = 0
         self.first_block: dict[Node, int] = {}
         self.inputs = [self.storage.give(value, is_external=True) for value in graph.inputs]
@@ -213,7 +214,7 @@ class Fuser:
         if isinstance(primitive, Scatter):
             return [self._store(scope, inputs[0], buffer), self._scatter(scope, node, buffer)]
         axes = symbolic.axes(node.outputs[0].shape)
-        group = Group(scope, buffer, axes, axes)
+        group = Group(scope, buffer, axes, axes, feeds=self.prologues.get(node.outputs[0]))
         term = self._join(group, False, node, axes, is_root=True)
         assert term is not None
         group.value = term
@@ -244,12 +245,18 @@ class Fuser:
             if is_root:
                 own = symbolic.axes(value.shape, "t")
                 group.anchor, group.from_anchor = node, dict(zip(position, own, strict=True))
+            if primitive.takes_prologue and self._has_one_reader(node.inputs[0]):
+                self.prologues[node.inputs[0]] = group
             group.operands = [self._operand(primitive, n, x) for n, x in enumerate(node.inputs)]
             term = terms.argument(0, value.dtype)
         else:
             return None
         group.layers[node.source] = None
         return term
+
+    def _has_one_reader(self, value: Value) -> bool:
+        """Whether only the node at hand reads it, of that node and all after it."""
+        return self.uses[value] == 1 and not self.storage.buffers[value] and not self.reads[value]
 
     def _operand(self, primitive: Primitive, n: int, value: Value) -> Any:
         if primitive.inlines(n):

@@ -41,6 +41,7 @@ class Group:
     anchor: Node | None = None
     operands: Sequence[InPlace | Term] = ()
     from_anchor: loops.Changes = field(default_factory=dict)  # Its loops, over the anchor's.
+    feeds: Group | None = None  # The only reader of what it stores, if that takes a prologue.
 
     @property
     def loops(self) -> list[Index]:

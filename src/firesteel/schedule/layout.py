@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,20 +12,47 @@ from firesteel.graph import Value, terms
 from firesteel.graph.terms import Term
 from firesteel.schedule import loops
 from firesteel.schedule.groups import Group
-from firesteel.schedule.plan import Buffer, Kernel, Launch, Step, bodies
+from firesteel.schedule.plan import Buffer, Kernel, Launch, Require, Step, bodies
 from firesteel.schedule.storage import InPlace, Storage
 from firesteel.symbolic import Dim, Index
 
 
 def lay_out(steps: list[Any], storage: Storage) -> list[Step]:
     """Replace each group among `steps` by its launch, and drop those that store nothing."""
-    steps[:] = [step for step in steps if not _is_empty(step)]
-    for n, step in enumerate(steps):
-        if isinstance(step, Group):
-            steps[n] = _launch(step, storage)
-        for body in bodies(step):
-            lay_out(body, storage)
+    kept = [step for step in steps if not _is_empty(step)]
+    steps.clear()
+    following = dict(itertools.pairwise(step for step in kept if not isinstance(step, Require)))
+    for step in kept:
+        if not isinstance(step, Group):
+            for body in bodies(step):
+                lay_out(body, storage)
+            steps.append(step)
+        elif (
+            step.feeds is None
+            or step.feeds is not following.get(step)
+            or not _hand_over(step, storage)
+        ):
+            steps.append(_launch(step, storage))
     return steps
+
+
+def _hand_over(group: Group, storage: Storage) -> bool:
+    """Make an elementwise group the prologue of its reader, if it reads memory in the same order.
+    A squeeze-and-excite gate is such a group, and so is an activation before a convolution."""
+    reader = group.feeds
+    assert reader is not None and reader.anchor is not None
+    if group.anchor is not None or group.columns:
+        return False
+    (value,) = _expanded([group.value], group, storage)
+    inner = group.axes[reader.anchor.primitive.inner_axis(0) or 0]
+    for load in (term for term in terms.walk([value]) if term.kind == "element"):
+        form = symbolic.affine(load.detail.locate(load.indices), [inner])
+        if load.operands or form is None or form[1][0] not in (0, 1):
+            return False
+    changes = dict(zip(group.axes, symbolic.axes(group.buffer.shape, "s"), strict=True))
+    reader.operands = [*terms.substitute([value], changes), *reader.operands[1:]]
+    reader.layers.update(group.layers)
+    return True
 
 
 def _is_empty(step: Any) -> bool:
@@ -97,8 +125,11 @@ def _inner_axis(group: Group, value: Term) -> int:
         own = symbolic.axes(group.anchor.outputs[0].shape, "t")[-1 if inner is None else inner]
         steps = [_step(group.from_anchor.get(axis, 0), own) for axis in group.axes]
     else:
-        loads = [t for t in terms.walk([value]) if t.kind == "element" and t.detail.data is None]
-        largest = max((t for t in loads if t.indices), key=_weight, default=None)
+        loads = [t for t in terms.walk([value]) if t.kind == "element"]
+        # The indices of a lookup say nothing of how its table lies.
+        indices = set(terms.walk(pick for load in loads for pick in load.operands))
+        voters = (t for t in loads if t.indices and t.detail.data is None and t not in indices)
+        largest = max(voters, key=_weight, default=None)
         if largest is None or group.is_ordered:
             return last
         steps = [_step(largest.indices[largest.detail.order[-1]], axis) for axis in group.axes]

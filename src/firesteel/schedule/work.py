@@ -3,7 +3,7 @@ with what those would take at the machine's limits."""
 
 from firesteel import symbolic
 from firesteel.schedule.plan import Buffer, Launch, Step, Strided, extent, touches, volume
-from firesteel.symbolic import Dim
+from firesteel.symbolic import Dim, Index
 
 
 def operations(launch: Launch) -> Dim:
@@ -31,7 +31,7 @@ def traffic(launch: Launch) -> Dim:
     sizes: dict[int, Dim] = {}
     for term in kernel.terms:
         if term.kind == "load":
-            loops = [loop for loop in (*kernel.rows, *kernel.columns) if loop in term.symbols]
+            loops = [loop for loop in term.symbols if isinstance(loop, Index)]
             touched = volume(loops) * term.dtype.itemsize
             sizes[term.detail] = symbolic.minimum(launch.buffers[term.detail].bytes, touched)
     for n, x in enumerate(kernel.operands):

@@ -28,6 +28,7 @@ from firesteel.backends.cpu import (
     sorting,
     strip_product,
     suppression,
+    thin_conv,
     winograd,
     winograd_kernel,
 )
@@ -51,6 +52,7 @@ _GENERATORS: dict[type, Callable[[Kernel, Target], Dim]] = {
     product.PackedMatMul: product.generate_matmul,
     strip_product.StripMatMul: strip_product.generate,
     product.PackedConv: product.generate_conv,
+    thin_conv.ThinConv: thin_conv.generate,
     depthwise.DepthwiseConv: depthwise.generate,
     winograd.WinogradConv: winograd_kernel.generate,
     attention.PackedAttention: attention.generate,

@@ -167,7 +167,7 @@ class _Generator:
         return _BAND, min(lines * _LINE, self.channels)
 
     @kernel
-    def _block(self, scope: Scope, first: Number, low: Any, high: Any) -> None:
+    def _block(self, scope: Scope, first: Any, low: Any, high: Any) -> None:
         """The outputs from `first` on, for the channels from `low` to `high`."""
         x, start = self.x, first * self.last.stride - self.last.before
         rows, is_inside = [], []
@@ -191,8 +191,8 @@ class _Generator:
             sums = Registers((self.block,), lang.splat(0.0, scope.lanes))
             if is_clear:
                 for number, row in enumerate(rows):
-                    pixels = (row + offset * x.strides[-1] for offset in self.uses)
-                    self._add(scope, channel, sums, number, lambda n, p=list(pixels): p[n])
+                    pixels = [row + offset * x.strides[-1] for offset in self.uses]
+                    self._add(scope, channel, sums, number, lambda n: pixels[n])
             else:
                 for index in range(entries):
                     entry, dtype = self.table + index * self.entry, self.padding.dtype

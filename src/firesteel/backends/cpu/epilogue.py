@@ -74,6 +74,8 @@ class Epilogue:
 
     def prefetch(self, scope: Scope, row: Dim, start: Any, width: int) -> None:
         """Start to fetch what one row will read and write, while its sums are being computed."""
+        if not isinstance(row, symbolic.Index):
+            return
         scope = scope.at({self.column: start})
         for term in (self.place, *self.parts):
             if term.kind == "load" and not term.operands and row in term.symbols:
@@ -81,4 +83,4 @@ class Epilogue:
                 if form is not None and form[1] == (1,):
                     first = buffer(term.detail, term.dtype) + scope.size(term.indices[0])
                     for offset in range(0, width, lang.CACHE_LINE // term.dtype.itemsize):
-                        first.prefetch(offset)
+                        first.prefetch(offset, to_write=term is self.place)

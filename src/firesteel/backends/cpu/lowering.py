@@ -23,6 +23,7 @@ from firesteel.backends.cpu import (
     product,
     serial,
     strip_product,
+    thin_conv,
     winograd,
 )
 from firesteel.backends.cpu.targets import Target
@@ -170,7 +171,7 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
         conv = replace(
             conv, windows=tuple(replace(window, before=0, after=0) for window in conv.windows)
         )
-    sums = product.lower_conv(conv, x, form.right, target, form.dot, fill)
+    sums = thin_conv.prefer(product.lower_conv(conv, x, form.right, target, form.dot, fill))
     return form.centred(sums, *over_filters)
 
 
