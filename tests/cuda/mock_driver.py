@@ -296,7 +296,7 @@ class Driver:
         promotion: Int,
         fill: Int,
     ):
-        size, (stride,) = {0: 1, 1: 2}[kind], _array(strides, 1)
+        size, (stride,) = {0: 1, 1: 2, 2: 4}[kind], _array(strides, 1)
         (columns, rows), (width, height) = _array(sizes, 2), _array(box, 2, c_uint32)
         assert (rank, interleave, swizzle, promotion, fill) == (2, 0, 0, 2, 0)
         assert _array(steps, 2, c_uint32) == [1, 1]

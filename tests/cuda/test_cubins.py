@@ -4,11 +4,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import firesteel as fs
-from firesteel import ops
+from firesteel import graph, ops
+from firesteel.backends.cuda import tiles
+from firesteel.backends.cuda.targets import HOPPER, Settings
 from firesteel.format import cuda
 from tests import graphs
 from tests.cuda import engines
@@ -55,6 +58,7 @@ def check(engine, tmp_path, is_half, tf32=False):
         ("cuda:sm_80", "bf16", False),
         ("cuda:sm_90", "model", False),
         ("cuda:sm_80", "model", True),
+        ("cuda:sm_90", "model", True),
     ],
 )
 @pytest.mark.parametrize("name", ["transformer", "residual"])
@@ -136,3 +140,13 @@ def test_blocks_of_any_size_are_clipped_to_bytes(target, tmp_path):
 
     for _, _, code in kernels(engines.build(graphs.trace(function, (999,)), target), tmp_path):
         assert re.search(r"\b[FI]2IP\b", code) and "FRND" not in code
+
+
+@pytest.mark.parametrize("result", ["float16", "float32", "float64"])
+def test_resident_tiles_leave_room_for_their_results(result, tmp_path):
+    w = graph.constant(graphs.random(512, 512, dtype="float16"))
+    traced = graphs.trace(lambda x: ops.cast(x @ w, result), ("float16", ("n", 512)))
+    for tile in [x for x in tiles.for_product(w.dtype, Settings(HOPPER)) if x.residents]:
+        with mock.patch.object(tiles, "for_product", lambda *_, only=tile: [only]):
+            ((variant, _, _),) = kernels(engines.build(traced, HOPPER.name), tmp_path)
+        assert "resident" in variant.tile or result != "float16"

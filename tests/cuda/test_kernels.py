@@ -19,9 +19,12 @@ from tests.graphs import random
 from tests.random_graphs import Generator
 
 TILES = [
-    pytest.param(target, dtype, tile, id=f"{target.capability} {dtype} {tile}")
-    for target, dtype in [*product((HOPPER, PORTABLE), ("float16", "int8")), (HOPPER, "float32")]
-    for tile in tiles.for_product(dtypes.of(dtype), Settings(target))
+    pytest.param(target, dtype, tf32, tile, id=f"{target.capability} {dtype} {tf32} {tile}")
+    for target, dtype, tf32 in [
+        *product((HOPPER, PORTABLE), ("float16", "int8"), [False]),
+        *product([HOPPER], ["float32"], (False, True)),
+    ]
+    for tile in tiles.for_product(dtypes.of(dtype), Settings(target, tf32))
 ]
 
 
@@ -30,8 +33,8 @@ def softmax(x):
     return exponentials / ops.reduce_sum(exponentials, -1, keepdims=True)
 
 
-@pytest.mark.parametrize(("target", "dtype", "tile"), TILES)
-def test_every_tile_with_ragged_edges(gpu, is_real, target, dtype, tile):
+@pytest.mark.parametrize(("target", "dtype", "tf32", "tile"), TILES)
+def test_every_tile_with_ragged_edges(gpu, is_real, target, dtype, tf32, tile):
     if target.is_hopper and gpu.gpu.capability != 90:
         pytest.skip("needs an sm_90 GPU")
     is_bytes = dtype == "int8"
@@ -58,9 +61,10 @@ def test_every_tile_with_ragged_edges(gpu, is_real, target, dtype, tile):
         (dtype, ("m", 24, 7, 9)),
     )
     with mock.patch.object(tiles, "for_product", lambda *_: [tile]):
-        engine = engines.build(traced, target.name)
+        engine = engines.build(traced, target.name, options={"tf32": tf32})
     for rows, images in [(tile.rows + 1, 1), *[(1, 3), (140 * tile.rows, 600)] * is_real]:
-        engines.agree(traced, engine, values(rows, depth), values(images, 24, 7, 9))
+        inputs = values(rows, depth), values(images, 24, 7, 9)
+        engines.agree(traced, engine, *inputs, tolerance=4e-3 if tf32 else None)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64", "int32", "int8"])

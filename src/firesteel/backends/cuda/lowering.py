@@ -9,8 +9,9 @@ from firesteel import dtypes, ops, symbolic
 from firesteel.backends import convolutions
 from firesteel.backends.cuda import integers, resample, sorting
 from firesteel.backends.cuda.attention import FlashAttention
-from firesteel.backends.cuda.product import TiledConv, TiledMatMul, uses_tensor_cores
+from firesteel.backends.cuda.product import TiledConv, TiledMatMul
 from firesteel.backends.cuda.targets import Settings
+from firesteel.backends.cuda.tiles import uses_tensor_cores
 from firesteel.format.cuda import VECTOR_BYTES
 from firesteel.graph import Graph, Primitive, Rule, Value, emit
 from firesteel.graph.functions import identity

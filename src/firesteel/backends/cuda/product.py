@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from firesteel import dtypes, symbolic
-from firesteel.backends.cuda import arithmetic
+from firesteel.backends.cuda import arithmetic, tiles
 from firesteel.backends.cuda.elements import Scope, element, epilogue, stride
 from firesteel.backends.cuda.loop_kernel import power_of_two
 from firesteel.backends.cuda.source import SCRATCH, Code, Matrix, Source
@@ -27,7 +27,8 @@ from firesteel.symbolic import Dim
 
 _LINE_BYTES = 128
 # Up to this many sums for each thread, there are registers to read the epilogue's operands early.
-_FEW_SUMS = 32
+# That of a product of bytes has more of them.
+_FEW_SUMS, _FEW_BYTE_SUMS = 32, 16
 
 
 def _sums(dtype: DType) -> DType:
@@ -63,10 +64,6 @@ class TiledConv(_Tiled, Conv):
         return self.weights_axis if operand == 1 else 1
 
 
-def uses_tensor_cores(dtype: DType, settings: Settings) -> bool:
-    return dtypes.is_half(dtype) or dtype == INT8 or (dtype == FLOAT32 and settings.tf32)
-
-
 def dot(a: object, b: object, sums: object, settings: Settings) -> str:
     return f'tl.dot({a}, {b}, {sums}, input_precision="{"tf32" if settings.tf32 else "ieee"}")'
 
@@ -91,7 +88,7 @@ class Problem:
         line, k = symbolic.index("line", count), symbolic.index("k", self.depth)
         load, is_there = (self.left, self.right)[side](0, line, k)
         form = symbolic.affine(load.indices[0], [line, k])
-        if not (form and self.dtype.itemsize <= 2 and self.batches == 1 and is_there == 1):
+        if not (form and self.batches == 1 and is_there == 1):
             return None
         offset, (step, along) = form
         lanes = VECTOR_BYTES // self.dtype.itemsize
@@ -160,6 +157,7 @@ def blocks(p: Problem, tile: Tile) -> list[Dim]:
 def generate(spec: Kernel, source: Source, tile: Tile) -> None:
     p, scope = problem(spec), Scope(source)
     source.warps, source.stages = tile.warps, tile.stages
+    source.registers = tiles.register_limit(tile, p.dtype)
     if tile.splits > 1:
         source.requires = symbolic.at_least(COUNTERS, symbolic.product(blocks(p, tile)))
     if not tile.residents:
@@ -192,7 +190,8 @@ class _Block:
         ends = [self._covering(first, width) for first, width in self.panels]
         if not tile.residents:
             self._prefetch()
-            has_room = tile.rows * tile.columns <= _FEW_SUMS * 32 * tile.warps
+            few = _FEW_BYTE_SUMS if self.p.dtype == INT8 else _FEW_SUMS
+            has_room = tile.rows * tile.columns <= few * 32 * tile.warps
             ends[0].wait(*[self.value] * has_room)
         held = arithmetic.name(_sums(self.p.dtype))
         sums = [

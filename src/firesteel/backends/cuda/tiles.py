@@ -88,17 +88,19 @@ _WITHOUT_DOT = (Tile(32, 32, 8, 4, 1),)
 _ATTENTION = (Tile(64, 64, 0, 4, 2), Tile(64, 32, 0, 4, 3), Tile(16, 128, 0, 4, 2))
 _FLOAT32_ATTENTION = (Tile(32, 32, 0, 4, 2),)
 _LAUNCH_CYCLES = 3250
+_REGISTERS = 65536  # Of a processor.
+
+
+def uses_tensor_cores(dtype: DType, settings: Settings) -> bool:
+    return dtypes.is_half(dtype) or dtype == INT8 or (dtype == FLOAT32 and settings.tf32)
 
 
 def for_product(dtype: DType, settings: Settings) -> list[Tile]:
+    if not uses_tensor_cores(dtype, settings):
+        return list(_WITHOUT_TENSOR_CORES if dtype == FLOAT32 else _WITHOUT_DOT)
+    # A step of any type then moves as many bytes as a 16-bit one, and takes as long.
     halves = _HOPPER if settings.target.is_hopper else _AMPERE
-    if dtypes.is_half(dtype):
-        return list(halves)
-    if dtype == INT8:  # A step then moves as many bytes, and takes as long.
-        return [replace(tile, depth=2 * tile.depth) for tile in halves]
-    if dtype == FLOAT32 and settings.tf32:
-        return [replace(tile, depth=tile.depth // 2) for tile in _AMPERE]
-    return list(_WITHOUT_TENSOR_CORES if dtype == FLOAT32 else _WITHOUT_DOT)
+    return [replace(tile, depth=2 * tile.depth // dtype.itemsize) for tile in halves]
 
 
 def fitting(
@@ -118,8 +120,30 @@ def fitting(
     return list(dict.fromkeys(map(fitted, narrow or found)))
 
 
+def with_room(tile: Tile, dtype: DType, result: DType, target: Target) -> Tile:
+    """A result passes through shared memory. It takes the place of the stages, unless the block is
+    resident and already fills them again."""
+    both = _stage_bytes(tile, dtype) * tile.stages + tile.rows * tile.columns * result.itemsize
+    return tile if both <= target.shared_bytes else replace(tile, residents=0)
+
+
+def _stage_bytes(tile: Tile, dtype: DType) -> int:
+    return (tile.rows + tile.columns) * tile.depth * dtype.itemsize
+
+
 def for_attention(dtype: DType) -> list[Tile]:
     return list(_ATTENTION if dtypes.is_half(dtype) else _FLOAT32_ATTENTION)
+
+
+def register_limit(tile: Tile, dtype: DType) -> int | None:
+    """The estimate counts on two large blocks that hide each other's waits. With 16-bit operands
+    they fit by themselves, but on other types' epilogues the assembler would spend too much."""
+    is_pair = _blocks_by_registers(tile) == 2 and tile.warps == 8 and not tile.residents
+    return _REGISTERS // (2 * 32 * tile.warps) if is_pair and not dtypes.is_half(dtype) else None
+
+
+def _blocks_by_registers(tile: Tile) -> int:
+    return _REGISTERS // (tile.rows * tile.columns + 48 * 32 * tile.warps)
 
 
 def _ceil(a: int, b: int) -> int:
@@ -137,15 +161,11 @@ def product_cycles(
     blocks = sizes.batches * _ceil(sizes.rows, tile.rows) * _ceil(sizes.columns, tile.columns)
     each = _ceil(blocks * tile.splits, target.processors)
     steps = _ceil(sizes.depth, tile.depth * tile.splits)
-    area, step_bytes = (
-        tile.rows * tile.columns,
-        (tile.rows + tile.columns) * tile.depth * dtype.itemsize,
-    )
+    area, step_bytes = tile.rows * tile.columns, _stage_bytes(tile, dtype)
     by_memory = target.shared_bytes // (step_bytes * tile.stages + 1024)
-    by_registers = 65536 // (area + 48 * 32 * tile.warps)
-    waves = _ceil(each, tile.residents or max(min(by_memory, by_registers), 1))
-    rate = (7350 if tile.rows >= 64 else 370) if has_cores else 128
-    products = area * tile.depth / (2 * rate if dtype == INT8 else rate)
+    waves = _ceil(each, tile.residents or max(min(by_memory, _blocks_by_registers(tile)), 1))
+    rate = (7350 if tile.rows >= 64 else 370) * 2 / dtype.itemsize if has_cores else 128
+    products = area * tile.depth / rate
     busy = steps * max(products, step_bytes / 66.5) + 0.127 * area
     step = max(products + 44 + 37 * tile.uses_maps, 342 / max(tile.stages - 1, 1))
     waits = steps * step + 289 + 99 * tile.uses_maps + 0.477 * area / tile.warps

@@ -78,12 +78,12 @@ def family(spec: Kernel, settings: Settings) -> Family | None:
             sizes,
             lambda tile, at: tiles.attention_cycles(tile, at, target),
         )
-    p, has_cores = product.problem(spec), product.uses_tensor_cores(q.dtype, settings)
+    p, has_cores = product.problem(spec), tiles.uses_tensor_cores(q.dtype, settings)
     can_map = not (settings.unaligned or settings.large_tensors) and any(map(p.matrix, (0, 1)))
     columns, depth = (symbolic.bounds(n)[1] for n in (p.columns, p.depth))
     found = tiles.fitting(tiles.for_product(q.dtype, settings), q.dtype, columns, depth, can_map)
     return Family(
-        found,
+        [tiles.with_room(tile, q.dtype, spec.place.dtype, target) for tile in found],
         (p.batches, p.rows, p.columns, p.depth),
         lambda tile, at: tiles.product_cycles(tile, at, q.dtype, has_cores, target),
     )

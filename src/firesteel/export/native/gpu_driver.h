@@ -54,6 +54,7 @@ typedef struct {
     X(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, 1)               \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                       \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                      \
+    X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                      \
     X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)                       \
     X(CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2)                  \
     X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)

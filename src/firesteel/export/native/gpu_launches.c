@@ -64,8 +64,10 @@ static fs_status encode(const tensor_map *map, const word *arguments, CUtensorMa
     const int *at = map->arguments, size = map->element_bytes;
     const uint64_t sizes[] = {arguments[at[3]], arguments[at[2]]}, stride = size * arguments[at[4]];
     const uint32_t box[] = {map->box[1], map->box[0]}, steps[] = {1, 1};
+    const int types[] = {[1] = CU_TENSOR_MAP_DATA_TYPE_UINT8, [2] = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                         [4] = CU_TENSOR_MAP_DATA_TYPE_UINT32};
     return CHECKED(cuTensorMapEncodeTiled(
-        result, size == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+        result, types[size], 2,
         (void *)(arguments[at[0]] + size * arguments[at[1]]), sizes, &stride, box, steps,
         CU_TENSOR_MAP_INTERLEAVE_NONE, map->swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
