@@ -97,6 +97,9 @@ def test_a_cache_serves_a_release_that_imports_the_model_otherwise(cached, tmp_p
     content = json.loads(cached[0].read_text())
     changed = {key: x for key, x in content.items() if key != dropped} | {"model": "other"}
     (path := tmp_path / "cache.json").write_text(json.dumps(changed))
+    with pytest.raises(fs.OptionError, match="calibrated for another model"):
+        errors(path)
+    path.write_text(json.dumps(changed | {"release": "other"}))
     with pytest.warns(UserWarning, match="another release"):
         assert (errors(path) == cached[1]).all()
     errors(fs.Calibrator(rows(), cache=path))

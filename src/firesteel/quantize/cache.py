@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from firesteel import dtypes
+from firesteel import dtypes, release
 from firesteel.errors import OptionError
 from firesteel.format import container
 from firesteel.graph import Graph, builder
@@ -67,7 +67,15 @@ def write(
         facts = {"layers": layers, "low": x.low, "high": x.high}
         lists = {"smoothing": x.smoothing.tolist(), "means": x.means.tolist()}
         entries.append(f"    {{\n{members(facts | lists, '      ')}\n    }}")
-    head = members({"format": _FORMAT, **model._asdict(), "settings": settings}, "  ")
+    head = members(
+        {
+            "format": _FORMAT,
+            "release": release.source_hash(),
+            **model._asdict(),
+            "settings": settings,
+        },
+        "  ",
+    )
     body = ",\n".join(entries)
     with container.replacing(path) as file:
         file.write(f'{{\n{head},\n  "activations": [\n{body}\n  ]\n}}\n'.encode())
@@ -82,7 +90,8 @@ def read(
     if content.get("format") != _FORMAT or not isinstance(content.get("activations"), list):
         raise OptionError(f"{name} is not a calibration cache of the format {_FORMAT!r}")
     is_same = content.get("model") == model.model
-    if not is_same and content.get("weights", model.weights) != model.weights:
+    has_other_weights = content.get("weights", model.weights) != model.weights
+    if not is_same and (has_other_weights or content.get("release") == release.source_hash()):
         raise OptionError(
             f"{name} was calibrated for another model, or other weights. Delete it, or name another"
         )

@@ -93,8 +93,8 @@ def calibrate(
         settings, is_same, encodings = cache.read(path, model, channels)
         if calibrator.data is None and not is_same:
             warnings.warn(
-                f"{os.fspath(path)!r} is from another release, or for a changed model. It is used, "
-                "but if the model has changed, delete it and calibrate again",
+                f"{os.fspath(path)!r} is from another release, which imports this model otherwise. "
+                "It is used, but if the model has changed too, delete it and calibrate again",
                 stacklevel=1,
             )
         is_current = settings == calibrator.settings and isinstance(calibrator.method, str)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import llvmlite
 
 import firesteel as fs
+from firesteel import release
 from firesteel.format import container, processor
 from firesteel.format.container import Image
 from firesteel.importers import external_data
@@ -89,13 +89,5 @@ def _file_digest(path: Path) -> str | None:
 
 
 def _key(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps([_release(), *parts], sort_keys=True).encode()).hexdigest()
-
-
-@functools.cache
-def _release() -> list[str]:
-    """The version, and the source as well: in a checkout, that changes while the version stays."""
-    source = hashlib.sha256()
-    for path in sorted(Path(*fs.__path__).rglob("*.py")):
-        source.update(path.read_bytes())
-    return [fs.__version__, source.hexdigest(), llvmlite.__version__]
+    facts = [release.source_hash(), llvmlite.__version__, *parts]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
