@@ -96,6 +96,13 @@ class Scope:
         else:
             memory.scatter(self._offsets(offset, stride), bits, self.mask)
 
+    def prefetch(self, place: Term) -> None:
+        """Start to take the lines that this vector will be stored in."""
+        offset, stride = self._address(place)
+        if stride == 1:
+            for lane in range(0, self.lanes, lang.CACHE_LINE // place.dtype.itemsize):
+                buffer(place.detail, place.dtype).prefetch(offset + lane, to_write=True)
+
     def _constant(self, term: Term) -> Number:
         if dtypes.is_arithmetic(term.dtype):
             return lang.number(np.asarray(terms.number(term)), arithmetic.in_register(term.dtype))

@@ -24,6 +24,8 @@ _WORTH_KEEPING = 12
 _UNROLLED_TAPS = 9
 # In a row up to this long, a masked store and its reload would be much of the time.
 _SHORT_ROW = 256
+# One this long and its result fit the first-level cache together.
+_CACHED_ROW = 2048
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
@@ -107,12 +109,17 @@ def _row(nest: Nest, scope: Scope) -> None:
     spec = nest.spec
     rounds = _rounds(spec)
     passes = [[term.operands[0] for term in reductions] for reductions in rounds] + [[spec.value]]
-    kept = _Kept(nest, scope, passes)
+    kept, length = _Kept(nest, scope, passes), volume(spec.columns)
+    # The last pass would wait for each line that another core has read since it was last written.
+    claims_result = spec.place in nest.in_columns and isinstance(length, int) and not kept.rows
+    claims_result = claims_result and nest.axis in spec.columns and length <= _CACHED_ROW
     for reductions, elements in zip(rounds, passes, strict=False):
         _hoist(nest, scope, elements)
         sums = [_Sum(term, nest, scope) for term in reductions]
 
         def add(inner: Scope, sums: list[_Sum] = sums, elements: list[Term] = elements) -> None:
+            if claims_result and elements is passes[0]:
+                inner.prefetch(spec.place)
             kept.supply(inner, elements)
             for total in sums:
                 total.add(inner)
@@ -168,26 +175,28 @@ def _columns(
 
 
 class _Sum:
-    """One reduction in progress, with a partial result for each width of vector."""
+    """One reduction in progress. A sum of products has a partial result for each width of vector.
+    Any other folds a wide vector first, which spares registers."""
 
     def __init__(self, term: Term, nest: Nest, scope: Scope) -> None:
         self.term, self.folds = term, nest.axis in nest.spec.columns
-        dtype = arithmetic.in_register(term.dtype)
-        self.first = lang.number(functions.identity(term.detail, term.dtype), dtype)
-        widths = nest.widths if self.folds else [scope.lanes]
-        self.partial = {lanes: lang.Variable(lang.splat(self.first, lanes)) for lanes in widths}
+        (element,), dtype = term.operands, arithmetic.in_register(term.dtype)
+        self.is_dot = (term.detail, element.kind, element.detail) == ("add", "apply", "mul")
+        self.is_dot &= not dtypes.is_half(element.dtype)
+        first = lang.number(functions.identity(term.detail, term.dtype), dtype)
+        widths = nest.widths[0 if self.is_dot else -1 :] if self.folds else [scope.lanes]
+        self.partial = {lanes: lang.Variable(lang.splat(first, lanes)) for lanes in widths}
 
     def add(self, scope: Scope) -> None:
         (element,) = self.term.operands
-        partial = self.partial[scope.lanes]
-        is_product = element.kind == "apply" and (self.term.detail, element.detail) == (
-            "add",
-            "mul",
-        )
-        if is_product and element not in scope.values and not dtypes.is_half(element.dtype):
-            total = lang.fma(*map(scope.value, element.operands), partial.get())  # type: ignore[call-arg]
+        lanes = min(scope.lanes, max(self.partial))
+        partial = self.partial[lanes]
+        if self.is_dot and element not in scope.values:
+            a, b = map(scope.value, element.operands)
+            total = lang.fma(a, b, partial.get())
         else:
-            total = self._combine(partial.get(), scope.value(element))
+            some = lang.splat(scope.value(element), scope.lanes)
+            total = self._combine(partial.get(), lang.across(self._combine, some, lanes))
         is_masked = self.folds and scope.mask is not None
         partial.set(lang.select(scope.mask, total, partial.get()) if is_masked else total)
 
