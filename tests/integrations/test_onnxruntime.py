@@ -203,7 +203,7 @@ def test_the_key_is_the_content_the_options_the_target_and_the_release(
     assert answer(ort.SessionOptions(precision="int16"))[1] == 3
     monkeypatch.setattr("firesteel.format.processor.identity", lambda: ["another"])
     assert answer()[1] == 4
-    monkeypatch.setattr("firesteel.integrations.onnxruntime.model._release", lambda: ["next"])
+    monkeypatch.setattr("firesteel.release.source_hash", lambda: "next")
     assert answer()[1] == 5
     weights.unlink()
     with pytest.raises(fs.FileError, match=r"w\.bin"):
