@@ -5,7 +5,7 @@ import pytest
 
 import firesteel as fs
 from firesteel import graph, ops, passes
-from firesteel.graph.products import MatMul
+from firesteel.graph.products import Conv, MatMul
 from firesteel.ops import Window
 from tests import graphs
 
@@ -171,3 +171,27 @@ def test_a_pass_can_be_skipped_by_name():
 def test_passes_are_named_in_a_list(names):
     with pytest.raises(fs.OptionError, match="pass"):
         graphs.build(graphs.trace(lambda x: x + 1, (3,)), options={"skip_passes": names})
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("before", "nodes"), [((0, 1, 0, 0), ["Conv"]), ((0, 1, 0, 1), ["Pad", "Conv"])]
+)
+def test_a_pad_before_a_transposition(batch, before, nodes):
+    def body(x):
+        padded = ops.transpose(ops.pad(x, before, (0, 2, 1, 0)), (0, 3, 1, 2))
+        return graph.emit(Conv((Window(3, stride=2),) * 2), padded, W)
+
+    assert remaining(body, graphs.random(batch, 6, 6, 3 - before[3])) == nodes
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 3, 2, 0)])
+@pytest.mark.parametrize(("summed", "is_first"), [((2, 3), True), ((2,), False), ((1, 2), False)])
+def test_a_sum_of_a_pointwise_convolution(order, summed, is_first):
+    def body(x):
+        y = graph.emit(Conv((Window(1),) * 2), x, W[:, :, :1, :1]) + by_channel(1)
+        return ops.reduce_sum(ops.transpose(y, order), [order.index(axis) for axis in summed])
+
+    x = graphs.random(2, 3, 5, 5)
+    x[0, 1, 2, 2] = np.inf
+    assert (remaining(body, x)[0] == "Reduce") == is_first

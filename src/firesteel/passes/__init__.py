@@ -23,7 +23,7 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
         "fold-scales": _local(convolutions.fold_scales),
     },
     {"merge-factors": scaling.merge_factors},
-    {"mix-first": _local(enlarging.mix_first)},
+    {"mix-first": _local(enlarging.mix_first), "pool-first": _local(convolutions.pool_first)},
     {"unread-rows": rows.only_those_read},
     {"attention": _local(attention.fuse)},
     {"split-reductions": _local(reductions.split)},
@@ -32,8 +32,8 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
 WINOGRAD, FIT_SIZES = "winograd", "fit-sizes"
 NAMES = (*(name for rules in _ROUNDS for name in rules), WINOGRAD, FIT_SIZES)
 OPT_IN = ("unsafe-math",)
-# A calibration cache has one range for each layer of the model.
-_SPLIT_LAYERS = ("mix-first",)
+# A calibration cache has one range for each layer of the model, and these make several of one.
+_SPLIT_LAYERS = ("mix-first", "pool-first")
 
 
 def check_names(names: Collection[str]) -> None:

@@ -5,22 +5,59 @@ from dataclasses import replace
 
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Primitive, Value, emit, layer
-from firesteel.graph.primitives import Map, Pad, View
-from firesteel.graph.products import Conv, MatMul
+from firesteel.graph.primitives import Map, Pad, Reduce, View
+from firesteel.graph.products import Conv, MatMul, Window
 from firesteel.graph.rewriting import is_shared
-from firesteel.passes.matching import applied, assume_below, uniform, unviewed
+from firesteel.passes.matching import applied, assume_below, uniform, untransposed, unviewed
 
 
 def fold_padding(primitive: Primitive, *inputs: Value) -> Value | None:
-    """A pad with zeros becomes the convolution's own."""
-    if not isinstance(primitive, Conv) or not isinstance(pad := inputs[0].primitive, Pad):
+    """A pad with zeros becomes the convolution's own. TensorFlow's has a transposition after it."""
+    if not isinstance(primitive, Conv):
         return None
-    x, fill = inputs[0].operands
-    if uniform(fill) != 0 or pad.before[:2] + pad.after[:2] != (0, 0, 0, 0):
+    padded, order = untransposed(inputs[0])
+    if not isinstance(pad := padded.primitive, Pad):
         return None
-    amounts = zip(primitive.windows, pad.before[2:], pad.after[2:], strict=True)
+    x, fill = padded.operands
+    before, after = ([side[axis] for axis in order] for side in (pad.before, pad.after))
+    if uniform(fill) != 0 or before[:2] + after[:2] != [0, 0, 0, 0]:
+        return None
+    amounts = zip(primitive.windows, before[2:], after[2:], strict=True)
     windows = tuple(replace(w, before=w.before + b, after=w.after + a) for w, b, a in amounts)
-    return emit(replace(primitive, windows=windows), x, inputs[1])
+    return emit(replace(primitive, windows=windows), ops.transpose(x, order), inputs[1])
+
+
+def pool_first(primitive: Primitive, *inputs: Value) -> Value | None:
+    """The sum over a picture of a 1x1 convolution is the convolution of its input's sum.
+
+    A squeeze-and-excite gate then need not wait for the convolution, and becomes its epilogue.
+    """
+    if not isinstance(primitive, Reduce) or primitive.function != "add":
+        return None
+    y, order = untransposed(inputs[0])
+    product, added = applied(y, "add") or (y, None)
+    conv, space = product.primitive, range(2, y.rank)
+    if not is_pointwise(conv, *product.operands) or sorted(order[a] for a in primitive.axes) != [
+        *space
+    ]:
+        return None
+    (x, w), bias = product.operands, None if added is None else _by_channel(added, product)
+    is_wider = symbolic.hint(x.shape[1]) > symbolic.hint(y.shape[1])
+    if (bias is None) != (added is None) or (is_wider and is_shared(inputs[0])):
+        return None
+    assert conv is not None
+    pooled = emit(conv, ops.reduce_sum(x, space, keepdims=True), w)
+    if bias is not None:
+        pooled = pooled + _spread(bias, pooled) * symbolic.product(x.shape[2:])
+    return ops.squeeze(ops.transpose(pooled, order), primitive.axes)
+
+
+def is_pointwise(primitive: Primitive | None, *inputs: Value) -> bool:
+    """Whether it only mixes the channels of each pixel, in float32 and with stored weights."""
+    if not isinstance(primitive, Conv) or set(primitive.windows) != {Window(1)}:
+        return False
+    x, w = inputs
+    return primitive.groups == 1 and x.dtype == dtypes.FLOAT32 and w.data is not None
 
 
 def fold_scales(primitive: Primitive, *inputs: Value) -> Value | None:

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-from firesteel import dtypes, ops, symbolic
+from firesteel import ops, symbolic
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.primitives import Concat, Gather, View
-from firesteel.graph.products import Conv, Window
+from firesteel.passes.convolutions import is_pointwise
 from firesteel.passes.matching import applied, formula
 from firesteel.symbolic import Dim
 
@@ -23,11 +23,9 @@ _DEPTH = 18
 
 
 def mix_first(primitive: Primitive, *inputs: Value) -> Value | None:
-    if not isinstance(primitive, Conv) or primitive.groups != 1:
+    if not is_pointwise(primitive, *inputs):
         return None
     x, w = inputs
-    if set(primitive.windows) != {Window(1)} or x.dtype != dtypes.FLOAT32 or w.data is None:
-        return None
     parts = x.operands if x.primitive == Concat(1) else (x,)
     sources = [_small_source(part) for part in parts]
     if all(source is None for source in sources):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from firesteel import ops
+from firesteel import ops, symbolic
 from firesteel.errors import DataError
 from firesteel.graph import Value, builder, emit, folding
 from firesteel.graph.primitives import Check, Iota, Map, View
@@ -19,6 +19,20 @@ def applied(value: Value, function: str) -> tuple[Value, ...]:
 
 def unviewed(value: Value) -> Value:
     return value.operands[0] if isinstance(value.primitive, View) else value
+
+
+def untransposed(value: Value) -> tuple[Value, list[int]]:
+    """What `value` is a transposition of, if only itself, and each axis's place in that."""
+    source, axes = unviewed(value), symbolic.axes(value.shape)
+    if isinstance(view := value.primitive, View) and source.rank == value.rank:
+        free, order = dict(enumerate(zip(view.index, source.shape, strict=True))), []
+        for axis in zip(axes, value.shape, strict=True):
+            if (place := next((n for n, other in free.items() if other == axis), None)) is not None:
+                order.append(place)
+                del free[place]
+        if not free:
+            return source, order
+    return value, list(range(value.rank))
 
 
 def uniform(value: Value) -> Any:
