@@ -199,8 +199,8 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
 
     part = views.reshape(widen(views.narrow(x, -1, 0, 2 * pairs)), shape)
     sign = arange(2, part.dtype) * 2 - 1
-    sines = for_both(sin) * (sign if interleaved else sign[:, None])
-    turned = cast(part * for_both(cos) + views.flip(part, side) * sines, x.dtype)
+    partners = views.flip(part, side) * (sign if interleaved else sign[:, None])
+    turned = cast(part * for_both(cos) + partners * for_both(sin), x.dtype)
     rest = views.narrow(x, -1, 2 * pairs, size - 2 * pairs)
     return views.concat([views.reshape(turned, (*lead, 2 * pairs)), rest], -1)
 
