@@ -87,7 +87,7 @@ def _phonemes(shape: Shape) -> Inputs:
 
 
 _PIXELS, _SIDES = partial(_floats, "pixel_values"), {2: "height", 3: "width"}
-_PICTURES = _PIXELS, _SIDES, (1, 3, 224, 224), (16, 3, 64, 64), (3, 3, 97, 131)
+_PICTURES = _PIXELS, _SIDES, (1, 3, 224, 224), (16, 3, 49, 67)
 _TEXT = _tokens, {1: "length"}, (1, 64), (16, 24), (3, 17)
 
 MODELS = {
@@ -199,7 +199,7 @@ MODELS = {
     "unet": _exported(exporting.unet, _PIXELS, _SIDES, (1, 3, 128, 128), (16, 3, 32, 48)),
     "espcn": _exported(exporting.espcn, _PIXELS, _SIDES, (1, 1, 180, 320), (16, 1, 17, 17)),
     "lstm_words": _exported(
-        exporting.lstm_language_model, _words, {1: "length"}, (1, 35), (16, 35), (3, 7)
+        exporting.lstm_language_model, _words, {1: "length"}, (1, 35), (16, 35)
     ),
     "deep_speech": _exported(
         exporting.deep_speech,

@@ -270,3 +270,13 @@ def test_cutting_at_an_input_infers_its_type():
 def test_cutting_away_an_unsupported_operator():
     model = parse("g (float[n] x) => (y) <float[n] t> { t = local.Magic (x) y = Neg (t) }")
     assert_close(evaluate(model, {"t": X[0]}, inputs=["t"]), [-X[0]])
+
+
+@pytest.mark.parametrize(("stride", "hint"), [(2, 128), (160, 8192)])
+def test_a_waveform_is_taken_to_be_long(stride, hint):
+    text = f"""g (float[batch, 1, samples] x) => (y) {{
+        w = ConstantOfShape <value = float[1] {{1}}> (shape)
+        y = Conv <strides = [{stride}]> (x, w)
+    }}"""
+    (x,) = read(parse(text, shape=np.array([4, 1, 2 * stride]))).graph.inputs
+    assert list(map(symbolic.hint, x.shape)) == [1, 1, hint]

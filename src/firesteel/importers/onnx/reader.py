@@ -18,7 +18,7 @@ from firesteel.dtypes import OBJECT, DType
 from firesteel.errors import InputError, ModelError, OptionError, ShapeError, UnsupportedError
 from firesteel.format.operators import listed
 from firesteel.graph import Graph, Network, Range, Source, Value, building, layer, prune
-from firesteel.importers.onnx import containers, files
+from firesteel.importers.onnx import containers, files, hints
 from firesteel.importers.onnx.cases import NeverEmpty
 from firesteel.importers.onnx.converter import Converter, needed_nodes
 from firesteel.importers.onnx.operands import literal
@@ -86,17 +86,21 @@ def read(
                 graph.outputs.append(ops.cast(result, _dtype(_name(value), dtypes, result.dtype)))
         return given
 
+    has_grown = False
     while True:
         try:
             with building(Graph()) as graph:
                 given = convert(graph, sizes)
-            names, metadata = list(map(_name, ends)), dict(loaded.metadata_props)
-            reading = Reading(graph, Converter(loaded, path, operators), starts, given, ends)
-            return Network(prune(graph), names, metadata, model, reading)
+            if has_grown or not (changes := hints.longer(graph)):
+                break
+            has_grown = True
         except NeverEmpty as found:
             old = found.size
-            new = symbolic.symbol(old.name, 1, old.bounds[1], old.hint)
-            sizes = {k: tuple(new if n is old else n for n in shape) for k, shape in sizes.items()}
+            changes = {old: symbolic.symbol(old.name, 1, old.bounds[1], old.hint)}
+        sizes = {k: tuple(symbolic.substitute(n, changes) for n in x) for k, x in sizes.items()}
+    names, metadata = list(map(_name, ends)), dict(loaded.metadata_props)
+    reading = Reading(graph, Converter(loaded, path, operators), starts, given, ends)
+    return Network(prune(graph), names, metadata, model, reading)
 
 
 @dataclass(frozen=True)
