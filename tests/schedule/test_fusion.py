@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import firesteel as fs
-from firesteel import ops
+from firesteel import ops, symbolic
 from firesteel.ops import Window
 from firesteel.schedule import schedule
 from tests import graphs
@@ -152,3 +152,15 @@ def test_a_stored_lookup_keeps_the_rows_of_its_table():
     traced = graphs.trace(body, ("int64", ("n", "length")))
     stored = [buffer for launch in schedule(traced, 8).launches for buffer in launch.buffers]
     assert all(buffer.order == sorted(buffer.order) for buffer in stored)
+
+
+def test_both_sides_of_a_branch_write_straight_into_an_output():
+    def body(x):
+        (y,) = ops.branch(symbolic.at_least(x.shape[0], 3), lambda: [x + 1], lambda: [x])
+        return y, y * 2, y
+
+    traced = graphs.trace(body, ("n", 4))
+    engine = graphs.build(traced)
+    assert sorted(graphs.kinds(engine)) == ["copy", "copy", "map", "map"]
+    for rows in (0, 2, 5):
+        graphs.agree(traced, engine, graphs.random(rows, 4))

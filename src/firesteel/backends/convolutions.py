@@ -1,11 +1,14 @@
 """Forms of convolution that every back end lowers alike."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from firesteel import ops, symbolic
 from firesteel.graph import Value
 from firesteel.graph.core import Sizes
 from firesteel.graph.products import Conv
+from firesteel.symbolic import Dim
 
 
 def depthwise(conv: Conv, x: Value, w: Value) -> Value:
@@ -18,6 +21,16 @@ def depthwise(conv: Conv, x: Value, w: Value) -> Value:
     by_tap = ops.move_axis(ops.squeeze(w, 1), 0, -1)
     weights = ops.view(by_tap, shape, (*rest[rank:], filter))
     return ops.reduce_sum(patches * weights, range(-rank, 0))
+
+
+def is_padded(conv: Conv) -> bool:
+    return any(window.before != 0 or window.after != 0 for window in conv.windows)
+
+
+def is_inside(position: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """Whether a position is clear of the padding. It may leave out the last axes."""
+    ends = (end for at, n in zip(position, shape, strict=False) for end in (at, n - 1 - at))
+    return symbolic.product(symbolic.at_least(end, 0) for end in ends)
 
 
 def evaluate_filled(

@@ -70,17 +70,16 @@ class Fuser:
 
     def fuse(self, graph: Graph, results: Sequence[Buffer]) -> list[Any]:
         """The steps that leave the outputs of `graph` in these buffers."""
-        own = {value for node in graph.nodes for value in node.outputs} - self.storage.given
+        own = {value for node in graph.nodes for value in node.outputs}
         backwards: list[Sequence[Any]] = []
         for value, buffer in zip(graph.outputs, results, strict=True):
+            buffers = self.storage.buffers[value]
             # A loop's result buffer moves as it grows, so nothing else may read from it.
-            if (
-                value in own
-                and not is_constant(value)
-                and not self.storage.buffers[value]
-                and buffer.offset == 0
-            ):
-                self.storage.buffers[value].append(buffer)
+            is_free = value in own and not is_constant(value) and buffer.offset == 0
+            if is_free and not buffers:
+                buffers.append(buffer)
+            elif is_free and _can_leave_its_block(value, buffers[0]) and buffer.is_external:
+                buffers[0] = buffer
             else:
                 backwards.append([self._store(graph, value, buffer)])
         for node in reversed(graph.nodes):
@@ -285,10 +284,13 @@ class Fuser:
             primitive.shapes, primitive.then.outputs, primitive.otherwise.outputs, strict=True
         ):
             sizes.update(zip(shape, zip(a.shape, b.shape, strict=True), strict=True))
+
+        def result(n: int, x: Value) -> Buffer:
+            given = self.storage.buffers[node.outputs[n]][0]
+            return given if given.is_external else row_major(x, block=self._block(node, n))
+
         then, otherwise = (
-            self.fuse(
-                body, [row_major(x, block=self._block(node, n)) for n, x in enumerate(body.outputs)]
-            )
+            self.fuse(body, [result(n, x) for n, x in enumerate(body.outputs)])
             for body in primitive.bodies
         )
         return Branch(
@@ -318,6 +320,11 @@ class Fuser:
             for n, x in enumerate(node.inputs)
         ]
         return [*firsts, repeat]
+
+
+def _can_leave_its_block(value: Value, buffer: Buffer) -> bool:
+    """Both sides of a branch can write straight into the caller's memory."""
+    return isinstance(value.primitive, If) and not buffer.is_external
 
 
 def _without_plain_picks(position: Shape, picks: Sequence[Term]) -> tuple[Shape, tuple[Term, ...]]:

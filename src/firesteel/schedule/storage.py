@@ -8,6 +8,7 @@ from typing import Any
 
 from firesteel import symbolic
 from firesteel.graph import Value, folding
+from firesteel.graph.control import HostCall, If, Loop
 from firesteel.graph.primitives import View
 from firesteel.schedule.plan import Buffer, Strided
 
@@ -25,6 +26,12 @@ def is_constant(value: Value) -> bool:
     return value.data is not None and not folding.is_too_large(value)
 
 
+def arrives_row_major(value: Value) -> bool:
+    """Whether its layout is settled: it is an input, or the plan itself hands it over."""
+    is_input = value.node is None and value.data is None
+    return is_input or isinstance(value.primitive, HostCall | If | Loop)
+
+
 def row_major(value: Value, **where: Any) -> Buffer:
     return Buffer(value.dtype, value.shape, value.rank - 1, **where)
 
@@ -34,11 +41,9 @@ class Storage:
 
     def __init__(self) -> None:
         self.buffers: dict[Value, list[Buffer]] = defaultdict(list)
-        self.given: set[Value] = set()
 
     def give(self, value: Value, **where: Any) -> Buffer:
-        """Say that `value` arrives row-major, in memory that no kernel of its own writes."""
-        self.given.add(value)
+        """The memory of a value that `arrives_row_major`, which no kernel of its own writes."""
         self.buffers[value].append(row_major(value, **where))
         return self.buffers[value][0]
 
@@ -94,5 +99,5 @@ class Storage:
         buffer = Buffer(value.dtype, value.shape, inner, *contents)
         buffers = self.buffers[value]
         # Readers that take any layout read the first, and an output is rarely in the best one.
-        buffers.insert(len(buffers) if value in self.given else 0, buffer)
+        buffers.insert(len(buffers) if arrives_row_major(value) else 0, buffer)
         return buffer

@@ -74,3 +74,13 @@ def test_a_nan_stays_in_its_pixel():
     x = graphs.random(1, 3, 5, 8)
     x[0, 2, 4, 0] = np.nan
     graphs.check(lambda x: pointwise(channels_last(x), 16), x)
+
+
+@tables
+def test_a_first_layer_reads_its_input_in_place(tiles):
+    w, windows = graphs.random(24, 3, 3, 3), [Window(3, 2, 1, 1, 0), Window(3, 2, 1, 2, 1)]
+    traced = graphs.trace(lambda x: ops.conv(x, ops.constant(w), windows), ("n", 3, "h", "w"))
+    engine = graphs.build(traced, tiles)
+    assert graphs.kinds(engine) == ["thinconv"]
+    for n, h, w in [(0, 2, 2), (1, 2, 1), (3, 5, 14), (2, 9, 75)]:
+        graphs.agree(traced, engine, graphs.random(n, 3, h, w))

@@ -176,8 +176,7 @@ class _Generator:
             rows.append(
                 scope.pointer(x, (self.position[0], 0, *sources, 0)) + start * x.strides[-1]
             )
-            ends = (*sources, *(n - 1 - at for at, n in zip(sources, x.shape[2:], strict=False)))
-            inside = symbolic.product(symbolic.at_least(end, 0) for end in ends)
+            inside = convolutions.is_inside(sources, x.shape[2:])
             is_inside.append(lang.cast(scope.size(inside), bool))
         is_clear: Any = False
         if self.group == 1 and len(rows) * self.last.size <= _UNROLLED_TAPS:

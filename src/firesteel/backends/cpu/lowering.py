@@ -36,7 +36,8 @@ from firesteel.graph.serial import Scan
 from firesteel.graph.terms import Term
 from firesteel.ops.paging import PagedAttention
 from firesteel.ops.projections import BlockMatMul
-from firesteel.passes.matching import applied, assume_below
+from firesteel.passes.matching import applied, assume_below, unviewed
+from firesteel.schedule.storage import arrives_row_major
 from firesteel.symbolic import Shape
 
 # With this few channels a tap is too short a loop, so the input is padded and its taps merge.
@@ -131,29 +132,9 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
     if uses_winograd and is_float32:
         if (result := _with_fewer_products(conv, ops.widen(x), w, typical, target)) is not None:
             return result
-    over_filters = tuple(range(1, w.rank)), (w.shape[0], *[1] * len(conv.windows))
-    # A graph's input has its channels first.
-    is_planar = (
-        x.node is None
-        and w.shape[1] == 1
-        and symbolic.hint(symbolic.product(w.shape[1:])) <= _PLANAR_TAPS
-    )
-    if conv.groups > 1:
-        form = operands.for_depthwise(x, w)
-        result = (
-            None
-            if is_planar
-            else depthwise.lower(conv, form.left, form.right, target, form.fill or 0)
-        )
-        if result is not None:
-            is_float = dtypes.is_float(x.dtype)
-            return result if is_float else form.centred(ops.cast(result, INT32), *over_filters)
-        if w.shape[1] == 1:
-            wide = operands.widened(x, w)
-            return convolutions.depthwise(conv, wide.left, wide.right)
-    before = [window.before for window in conv.windows]
-    after = [window.after for window in conv.windows]
-    form = operands.choose(x, w, 1, target, any(amount != 0 for amount in (*before, *after)))
+    if conv.groups > 1 and (result := _along_channels(conv, x, w, target)) is not None:
+        return result
+    form = operands.choose(x, w, 1, target, convolutions.is_padded(conv))
     if uses_winograd and (whole := operands.for_winograd(x, w, target)) is not None:
         _, transforms = winograd.choose(conv, typical, int(w.shape[0]), target, form.dot, whole.dot)
         if (
@@ -162,17 +143,43 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
             and winograd.is_exact(transforms, whole.largest, w.data)
         ):
             arguments = (whole.left, whole.right, transforms, target, whole.dot, whole.fill or 0)
-            return whole.centred(winograd.lower(conv, *arguments), *over_filters)
+            return _centred(whole, winograd.lower(conv, *arguments), w)
+    return _centred(form, _directly(conv, form, target), w)
+
+
+def _centred(form: operands.Operands, sums: Value, w: Value) -> Value:
+    return form.centred(sums, tuple(range(1, w.rank)), (w.shape[0], *[1] * (w.rank - 2)))
+
+
+def _along_channels(conv: Conv, x: Value, w: Value, target: Target) -> Value | None:
+    """A convolution whose groups are too small for matrix products."""
+    is_single = w.shape[1] == 1
+    is_small = is_single and symbolic.hint(symbolic.product(w.shape[1:])) <= _PLANAR_TAPS
+    if not (is_small and arrives_row_major(x)):
+        form = operands.for_depthwise(x, w)
+        sums = depthwise.lower(conv, form.left, form.right, target, form.fill or 0)
+        if sums is not None:
+            return sums if dtypes.is_float(x.dtype) else _centred(form, ops.cast(sums, INT32), w)
+    if not is_single:
+        return None
+    wide = operands.widened(x, w)
+    return convolutions.depthwise(conv, wide.left, wide.right)
+
+
+def _directly(conv: Conv, form: operands.Operands, target: Target) -> Value:
     x, fill = form.left, form.fill or 0
-    taps = math.prod(window.size for window in conv.windows)
-    is_thin = symbolic.hint(x.shape[1]) < _FEW_CHANNELS and conv.groups == 1
-    if is_thin or taps > product.MAX_PADDED_TAPS:
+    has_few_channels = symbolic.hint(x.shape[1]) < _FEW_CHANNELS and conv.groups == 1
+    if has_few_channels and arrives_row_major(unviewed(x)):
+        sums = product.lower_conv(conv, x, form.right, target, form.dot, fill)
+        if (in_place := thin_conv.lower(sums, reads_any_layout=True)) is not None:
+            return in_place
+    if has_few_channels or math.prod(w.size for w in conv.windows) > product.MAX_PADDED_TAPS:
+        before, after = [w.before for w in conv.windows], [w.after for w in conv.windows]
         x = ops.pad(x, (0, 0, *before), (0, 0, *after), fill)
-        conv = replace(
-            conv, windows=tuple(replace(window, before=0, after=0) for window in conv.windows)
-        )
-    sums = thin_conv.prefer(product.lower_conv(conv, x, form.right, target, form.dot, fill))
-    return form.centred(sums, *over_filters)
+        conv = replace(conv, windows=tuple(replace(w, before=0, after=0) for w in conv.windows))
+    sums = product.lower_conv(conv, x, form.right, target, form.dot, fill)
+    thin = thin_conv.lower(sums)
+    return sums if thin is None else thin
 
 
 def _suits_winograd(conv: Conv, weights: Shape) -> bool:
@@ -226,7 +233,9 @@ def _fewest_products(
     lanes, y = target.lanes(FLOAT32), (x[0], filters, *conv.places(x))
     cycles, transforms = winograd.choose(conv, x, filters, target, dot, dot)
     best, enough = None, _CELL_GAIN * cycles
-    has_cells = conv.groups == 1 and all(window.dilation == 1 for window in conv.windows)
+    has_cells = conv.groups == 1 and all(
+        1 in (window.dilation, window.stride) for window in conv.windows
+    )
     for side in _CELL_SIDES if has_cells else ():
         cells = polyphase.Cells(conv, side)
         estimate, theirs = winograd.choose(

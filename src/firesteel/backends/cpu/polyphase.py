@@ -2,7 +2,8 @@
 
 Cut the input and the output into square cells, and move the pixels of each cell into the channels.
 A 9 by 9 window over cells of 4 by 4 pixels is 3 by 3, which suits Winograd, and 3 filters become
-48, which fill the vectors.
+48, which fill the vectors. Under a dilated window, a cell's pixels are as far apart as its taps,
+and that many cells interleave.
 """
 
 from __future__ import annotations
@@ -31,13 +32,22 @@ class Cells:
         return [n * w.stride for n, w in zip(self.outputs, self.original.windows, strict=True)]
 
     @property
+    def gaps(self) -> list[int]:
+        """Between the pixels of a cell. Where it is more than 1, the stride must be 1."""
+        return [window.dilation if window.size > 1 else 1 for window in self.original.windows]
+
+    @property
     def conv(self) -> Conv:
         sides = zip(self.original.windows, self.inputs, strict=True)
-        return Conv(tuple(Window(-(-(w.size + n - w.stride) // n)) for w, n in sides))
+        sizes = [-(-(w.size + n - w.stride) // n) for w, n in sides]
+        return Conv(tuple(Window(n, 1, gap) for n, gap in zip(sizes, self.gaps, strict=True)))
 
     def input_shape(self, shape: Shape) -> Shape:
         steps = zip(self.original.places(shape), self.outputs, self.conv.windows, strict=True)
-        cells = [symbolic.ceil_div(places, n) + window.size - 1 for places, n, window in steps]
+        cells = [
+            (symbolic.ceil_div(places, n * w.dilation) + w.size - 1) * w.dilation
+            for places, n, w in steps
+        ]
         return (shape[0], shape[1] * symbolic.product(self.inputs), *cells)
 
     def gather_input(self, x: Value) -> Value:
@@ -49,7 +59,8 @@ class Cells:
         ]
         sample, channel, *cell = symbolic.axes(shape)
         *phase, own = symbolic.unflatten(channel, (*self.inputs, x.shape[1]))
-        pixel = [at * n + p for at, n, p in zip(cell, self.inputs, phase, strict=True)]
+        parts = zip(cell, self.inputs, phase, self.gaps, strict=True)
+        pixel = [(at // gap * n + p) * gap + at % gap for at, n, p, gap in parts]
         return ops.view(ops.pad(x, (0, 0, *before), (0, 0, *after)), shape, (sample, own, *pixel))
 
     def spread_filters(self, w: Value) -> Value:
@@ -71,8 +82,8 @@ class Cells:
 
     def scatter_output(self, y: Value, shape: Shape) -> Value:
         sample, filter, *pixel = symbolic.axes(shape)
-        cell, phase = zip(
-            *((at // n, at % n) for at, n in zip(pixel, self.outputs, strict=True)), strict=True
-        )
+        parts = list(zip(pixel, self.outputs, self.gaps, strict=True))
+        cell = [at // (gap * n) * gap + at % gap for at, n, gap in parts]
+        phase = [at // gap % n for at, n, gap in parts]
         channel = symbolic.flatten((*phase, filter), (*self.outputs, shape[1]))
         return ops.view(y, shape, (sample, channel, *cell))

@@ -1,4 +1,4 @@
-"""Convolutions with no padding and few weights, as in mobile networks and in most first layers.
+"""Convolutions with few weights: the 1 by 1 layers of mobile networks, and most first layers.
 
 Their sums are short, so what surrounds the products matters. A tile of pixels meets every panel in
 turn, at fixed distances in memory, and the epilogue takes the sums from their registers.
@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from firesteel import lang, symbolic
+from firesteel.backends import convolutions
 from firesteel.backends.cpu import arithmetic, microkernel, product
 from firesteel.backends.cpu.elements import Scope, buffer, sweep
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.product import PackedConv
 from firesteel.backends.cpu.targets import Target
 from firesteel.graph import Value, emit, terms
-from firesteel.graph.products import Window
+from firesteel.graph.products import Conv, Window
 from firesteel.graph.terms import Term
 from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, Strided, extent
@@ -31,6 +32,7 @@ _WINDOW_DEPTH = 48
 # So is a loop over up to this many words.
 _SHORT_DEPTH = 12
 _TASK_CYCLES = 10_000
+_TILES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -38,35 +40,36 @@ class ThinConv(PackedConv):
     """A `PackedConv` that this kernel computes."""
 
     depth: int = 0  # The input's channels.
+    reads_any_layout: bool = False  # Only then may it have padding.
 
     @property
     def takes_prologue(self) -> bool:
-        return all(window.size == window.stride == 1 for window in self.conv.windows)
+        return set(self.conv.windows) == {Window(1)} and not self.reads_any_layout
 
     def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
         return self.conv.products(result, (1, self.depth))
 
+    def inner_axis(self, operand: int | None) -> int | None:
+        return None if operand == 0 and self.reads_any_layout else super().inner_axis(operand)
 
-def prefer(sums: Value) -> Value:
+
+def lower(sums: Value, reads_any_layout: bool = False) -> Value | None:
     """The result of `product.lower_conv`, by this kernel if it suits."""
     if not isinstance(packed := sums.primitive, PackedConv):
-        return sums
-    (x, panels), windows = sums.operands, packed.conv.windows
-    depth, taps = x.shape[1], math.prod(window.size for window in windows)
+        return None
+    (x, panels), conv = sums.operands, packed.conv
+    depth, taps = x.shape[1], math.prod(window.size for window in conv.windows)
+    pixels = symbolic.product(sums.shape[2:])
     if (
         not (isinstance(depth, int) and isinstance(panels.size, int))
         or not 0 < panels.size * panels.dtype.itemsize <= product.RESIDENT_BYTES
-        or packed.conv.groups > 1
-        or any(window.before != 0 or window.after != 0 for window in windows)
+        or conv.groups > 1
+        or (packed.tile.dot.group > 1 if reads_any_layout else convolutions.is_padded(conv))
         or (taps > 1 and taps * depth > _WINDOW_DEPTH)
-        # Its tiles have one height, which a single pixel would waste.
-        or (
-            isinstance(pixels := symbolic.product(sums.shape[2:]), int)
-            and pixels < packed.tile.rows
-        )
+        or (isinstance(pixels, int) and pixels < packed.tile.rows)  # Its tiles have one height.
     ):
-        return sums
-    return emit(ThinConv(**vars(packed), depth=depth), x, panels)
+        return None
+    return emit(ThinConv(**vars(packed), depth=depth, reads_any_layout=reads_any_layout), x, panels)
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
@@ -77,40 +80,44 @@ def generate(spec: Kernel, target: Target) -> Dim:
 
 class _Generator:
     def __init__(self, spec: Kernel, target: Target) -> None:
-        assert isinstance(spec.primitive, ThinConv) and isinstance(spec.operands[1], Strided)
-        conv, self.tile, self.depth = spec.primitive.conv, spec.primitive.tile, spec.primitive.depth
-        self.x, self.w, self.scope = spec.operands[0], spec.operands[1], Scope(target)
+        primitive, (x, w) = spec.primitive, spec.operands
+        assert isinstance(primitive, ThinConv) and isinstance(w, Strided)
+        self.tile, self.fill, self.w, self.scope = primitive.tile, primitive.fill, w, Scope(target)
         samples, columns, *space = map(extent, spec.rows)
         self.rows, self.columns = symbolic.product((samples, *space)), int(columns)
         self.row, self.column = symbolic.index("row", self.rows), symbolic.index("column", columns)
-        self.channel = symbolic.index("channel", self.depth)
+        self.channel = symbolic.index("channel", primitive.depth)
         sample, *places = symbolic.unflatten(self.row, (samples, *space))
         # A tile's pixels are steps from its first one, so their addresses differ by constants.
         self.step = symbolic.index("step", self.tile.rows)
         places[max(axis for axis, n in enumerate(space) if n != 1)] += self.step
         self.epilogue = Epilogue(spec, (sample, self.column, *places), self.column, self.tile.lanes)
-        corner = [window.source(at, 0) for window, at in zip(conv.windows, places, strict=True)]
-        roots = [self.epilogue.place, self.epilogue.value]
-        self.offset: Dim = 0
-        self.runs: list[tuple[Dim, int]] = [(0, self.depth)]
-        if isinstance(self.x, Term):
-            axes = symbolic.axes((samples, self.depth, *space), "s")
+        if isinstance(x, Term):
+            axes = symbolic.axes((samples, primitive.depth, *space), "s")
             changes = dict(zip(axes, (sample, self.channel, *places), strict=True))
-            (self.x,) = terms.substitute([self.x], changes)
-            self.inputs = lang.scratch(
-                arithmetic.in_memory(self.x.dtype), self.tile.rows * self.depth
-            )
-            roots.append(self.x)
+            (x,) = terms.substitute([x], changes)
+            self.runs = [_Run(0, primitive.depth)]
         else:
-            self.offset = self.x.locate((sample, 0, *corner))
-            self.runs = _runs(conv.windows, self.x)
-        # The divisions that find a pixel's sample and line, where an address needs them.
-        used = symbolic.calls([self.offset, *(i for t in terms.walk(roots) for i in t.indices)])
-        others = {self.step, self.column, self.channel}
-        self.divisions = [x for x in used if self.row in x.symbols and not x.symbols & others]
-        length = sum(depth for _, depth in self.runs)
+            self.runs = _runs(primitive.conv, x, sample, places)
+        self.x, self.length = x, sum(run.length for run in self.runs)
+        self.is_inside = symbolic.product(run.is_inside for run in (self.runs[0], self.runs[-1]))
+        # For a tile whose inputs are computed, or meet the padding.
+        self.copies = lang.scratch(arithmetic.in_memory(x.dtype), self.tile.rows * self.length)
         per_cycle = int(2 * self.tile.lanes * self.tile.dot.speed)
-        self.row_cycles = self.columns * (length + 8) // per_cycle + 1
+        self.row_cycles = self.columns * (self.length + 8) // per_cycle + 1
+
+    def _divisions(self) -> list[Dim]:
+        """Those that find a pixel's sample and line, where an address needs them."""
+        roots = [
+            x for x in (self.epilogue.place, self.epilogue.value, self.x) if isinstance(x, Term)
+        ]
+        dims = [
+            self.runs[0].offset,
+            self.is_inside,
+            *(i for t in terms.walk(roots) for i in t.indices),
+        ]
+        others = {self.step, self.column, self.channel}
+        return [x for x in symbolic.calls(dims) if self.row in x.symbols and not x.symbols & others]
 
     @kernel
     def tasks(self) -> None:
@@ -120,29 +127,51 @@ class _Generator:
             for top in range(task * stretch, lang.minimum((task + 1) * stretch, self.rows), height):
                 first, last = (self.scope.at({self.row: top + i}) for i in (0, height - 1))
                 is_even = lang.number(top + height) <= self.rows
-                for division in self.divisions:
+                for division in self._divisions():
                     is_even &= lang.number(first.size(division)) == last.size(division)
+                for end in (0, height - 1):
+                    is_even &= lang.cast(first.at({self.step: end}).size(self.is_inside), bool)
                 if is_even:
-                    self._pixels(lambda i: first.at({self.step: i}))
+                    self._pixels(lambda i: first.at({self.step: i}), False)
                 else:  # Each pixel finds its own place. Any past the end repeat the last.
                     still, end = self.scope.at({self.step: 0}), self.rows - 1
-                    self._pixels(lambda i: still.at({self.row: lang.minimum(top + i, end)}))
+                    self._pixels(
+                        lambda i: still.at({self.row: lang.minimum(top + i, end)}),
+                        self.is_inside != 1,
+                    )
 
     @kernel
-    def _pixels(self, pixel: Callable[[Any], Scope]) -> None:
-        scopes = [pixel(i) for i in unroll(self.tile.rows)]
-        if isinstance(self.x, Term):
-            rows = [self.inputs + i * self.depth for i in unroll(len(scopes))]
+    def _pixels(self, pixel: Callable[[Any], Scope], meets_padding: bool) -> None:
+        scopes, x = [pixel(i) for i in unroll(self.tile.rows)], self.x
+        if isinstance(x, Term) or meets_padding:
             for n in range(len(scopes)):
-                self._prologue(self.x, pixel(n), self.inputs + n * self.depth)
+                if isinstance(x, Term):
+                    self._prologue(x, pixel(n), self.copies + n * self.length)
+                else:
+                    self._copy_window(x, pixel(n), self.copies + n * self.length)
+            rows, runs = (
+                [self.copies + i * self.length for i in unroll(len(scopes))],
+                [_Run(0, self.length)],
+            )
         else:
-            rows = [buffer(self.x.slot, self.x.dtype) + scope.size(self.offset) for scope in scopes]
+            corner = self.runs[0].offset
+            rows = [buffer(x.slot, x.dtype) + scope.size(corner) for scope in scopes]
+            runs = [replace(run, offset=run.offset - corner) for run in self.runs]
         whole, rest = divmod(self.columns, self.tile.width)
         if whole:
             for panel in range(whole):
-                self._tile(scopes, rows, panel, self.tile.width)
+                self._tile(scopes, rows, runs, panel, self.tile.width)
         if rest:
-            self._tile(scopes, rows, whole, rest)
+            self._tile(scopes, rows, runs, whole, rest)
+
+    @kernel
+    def _copy_window(self, x: Strided, scope: Scope, row: Pointer) -> None:
+        for run in self.runs:
+            is_inside = lang.cast(scope.size(run.is_inside), bool)
+            source = buffer(x.slot, x.dtype) + scope.size(run.offset)
+            row.store(0, lang.splat(self.fill, run.length, row.dtype))
+            row.store(0, lang.select(is_inside, source, row).load(0, run.length))
+            row += run.length
 
     def _prologue(self, x: Term, scope: Scope, row: Pointer) -> None:
         """One pixel at a time, since the processor prefetches one run of memory better than six."""
@@ -151,21 +180,32 @@ class _Generator:
             bits = arithmetic.to_memory(vector.value(x), x.dtype, scope.target)
             row.store(channel, lang.splat(bits, vector.lanes))
 
-        sweep(scope, self.channel, 0, self.depth, [4 * self.tile.lanes, self.tile.lanes], compute)
+        sweep(scope, self.channel, 0, self.length, [4 * self.tile.lanes, self.tile.lanes], compute)
 
     def _tile(
-        self, scopes: Sequence[Scope], rows: Sequence[Pointer], panel: Any, width: int
+        self,
+        scopes: Sequence[Scope],
+        rows: Sequence[Pointer],
+        runs: Sequence[_Run],
+        panel: Any,
+        width: int,
     ) -> None:
         lanes, dot, stride = self.tile.lanes, self.tile.dot, self.w.strides[-2]
         vectors = [min(width - start, lanes) for start in range(0, width, lanes)]
         sums = Registers((len(rows), len(vectors)), lang.splat(0, lanes, dot.sums))
         weights = self.scope.pointer(self.w, (0, 0, 0, 0)) + panel * self.w.strides[-3]
-        for shift, depth in self.runs:
-            words = depth // dot.group
+        if self.columns > self.length:  # Then most of its traffic is the result's.
+            for i in range(len(rows)):
+                later = scopes[0].at({self.step: i + _TILES_AHEAD * len(rows)})
+                self.epilogue.prefetch(later, self.step, panel * self.tile.width, width)
+        for run in runs:
+            words = run.length // dot.group
             whole = replace(dot, unroll=words) if dot.unroll > 1 and words <= _SHORT_DEPTH else dot
             tile = replace(self.tile, vectors=len(vectors), dot=whole)
-            moved = [row + shift for row in rows]
-            microkernel.add_products(self.scope.target, tile, sums, moved, [weights], stride, depth)
+            moved = [row + run.offset for row in rows]
+            microkernel.add_products(
+                self.scope.target, tile, sums, moved, [weights], stride, run.length
+            )
             weights += words * stride
         start = panel * self.tile.width
         for size in dict.fromkeys(vectors):
@@ -182,13 +222,28 @@ class _Generator:
             )
 
 
-def _runs(windows: Sequence[Window], x: Strided) -> list[tuple[Dim, int]]:
-    """The offset and length of each run of memory under a window, in the order of its taps."""
-    runs: list[tuple[Dim, int]] = []
-    for taps in np.ndindex(*(window.size for window in windows)):
-        steps = zip(taps, windows, x.strides[2:], strict=True)
-        offset, length = sum(tap * w.dilation * step for tap, w, step in steps), int(x.shape[1])
-        if runs and sum(runs[-1]) == offset:
-            offset, length = runs[-1][0], runs.pop()[1] + length
-        runs.append((offset, length))
+@dataclass(frozen=True)
+class _Run:
+    """Neighbours in memory that are neighbours in a pixel's sums too."""
+
+    offset: Dim
+    length: int
+    is_inside: Dim = 1  # And not in the padding.
+
+
+def _runs(conv: Conv, x: Strided, sample: Dim, places: Sequence[Dim]) -> list[_Run]:
+    """All that a pixel reads, in the order of the weights."""
+    runs, depth = list[_Run](), int(x.shape[1])
+    length = depth if x.strides[1] == 1 else 1
+    for taps in np.ndindex(*(window.size for window in conv.windows)):
+        sources = list(map(Window.source, conv.windows, places, taps))
+        is_inside = (
+            convolutions.is_inside(sources, x.shape[2:]) if convolutions.is_padded(conv) else 1
+        )
+        for channel in range(0, depth, length):
+            run = _Run(x.locate((sample, channel, *sources)), length, is_inside)
+            last = runs[-1] if runs else run
+            if last.offset + last.length == run.offset and last.is_inside == is_inside:
+                run = replace(last, length=runs.pop().length + length)
+            runs.append(run)
     return runs

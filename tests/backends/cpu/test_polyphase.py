@@ -1,0 +1,35 @@
+import pytest
+
+from firesteel import graph, ops
+from firesteel.backends.cpu.polyphase import Cells
+from firesteel.graph.products import Conv, Window
+from tests import graphs
+
+
+@pytest.mark.parametrize("side", [1, 2, 4])
+@pytest.mark.parametrize(
+    "windows",
+    [
+        [Window(11, 1, 5, 25, 25)],
+        [Window(7, 2, 1, 3, 2), Window(5, 1, 3, 0, 4)],
+        [Window(1, 1, 2), Window(4, 1, 2, 3, 3)],
+    ],
+)
+def test_cells_compute_the_same_convolution(windows, side):
+    conv, w = Conv(tuple(windows)), graphs.random(3, 2, *(window.size for window in windows))
+    cells = Cells(conv, side)
+
+    def both(x):
+        plain = graph.emit(conv, x, ops.constant(w))
+        y = graph.emit(cells.conv, cells.gather_input(x), cells.spread_filters(ops.constant(w)))
+        return plain, cells.scatter_output(y, plain.shape)
+
+    traced = graphs.trace(both, (2, 2, *"hw"[: len(windows)]))
+    for size in (9, 20, 41):
+        graphs.assert_same(*graph.evaluate(traced, [graphs.random(2, 2, *[size] * len(windows))]))
+
+
+def test_a_long_dilated_window_goes_through_winograd():
+    w, window = ops.constant(graphs.random(128, 128, 11)), Window(11, 1, 3, 15, 15)
+    engine = graphs.check(lambda x: ops.conv(x, w, [window]), graphs.random(1, 128, 500))
+    assert "winogradconv" in graphs.kinds(engine)
