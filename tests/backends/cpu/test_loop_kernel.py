@@ -1,9 +1,12 @@
 """The shapes for which the loop kernel changes its form: short rows, long walks and short axes."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from firesteel import ops
+from firesteel import lang, ops, symbolic
+from firesteel.backends.cpu import loop_kernel
 from tests import graphs
 
 
@@ -31,3 +34,16 @@ def test_a_short_last_axis_is_woven_from_long_ones(dtype, count, tiles):
     for n in (0, 1, 7, 16, 33, 211):
         graphs.agree(traced, engine, abs(graphs.random(count, n) * 50).astype(dtype))
     graphs.check(body, abs(graphs.random(count, 43) * 50).astype(dtype), tiles=tiles)
+
+
+def test_a_map_is_shared_out_though_it_reads_statistics_of_the_whole():
+    def body(x):
+        low = ops.reduce_min(x)
+        return x - ops.minimum(low, 0), low
+
+    traced = graphs.trace(body, (symbolic.symbol("batch", hint=1), 1024))
+    tasks = []
+    with mock.patch.object(loop_kernel, "parallel", lambda n: tasks.append(n) or lang.parallel(n)):
+        engine = graphs.build(traced)
+    assert max(symbolic.evaluate(n, {traced.inputs[0].shape[0]: 64}) for n in tasks) >= 32
+    graphs.agree(traced, engine, graphs.random(5, 1024))

@@ -4,6 +4,7 @@ and rows with any number of reductions, such as softmax and the norms."""
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from firesteel import dtypes, lang, symbolic
@@ -30,6 +31,8 @@ _CACHED_ROW = 2048
 
 def generate(spec: Kernel, target: Target) -> Dim:
     """Trace the kernel, and return an estimate of its cycles."""
+    if spec.columns and not _rounds(spec):  # Its statistics come from other kernels after all.
+        spec = replace(spec, rows=(*spec.rows, *spec.columns), columns=())
     nest = Nest.of(spec, target)
     if transposes(spec, nest.axis, nest.lanes):
         transposing.tasks(spec, Scope(target), nest.axis, nest.lanes)
@@ -85,9 +88,13 @@ def _loops(nest: Nest, scope: Scope, rows: Sequence[Any], start: Any = 0, stop: 
         return
     stop = rows[0].extent if stop is None else stop
     if rows[0] is nest.axis:
-        sweep(
-            scope, rows[0], start, stop, nest.widths, lambda inner, _: _loops(nest, inner, rows[1:])
-        )
+
+        def inside(inner: Scope, _: Any) -> None:
+            _loops(nest, inner, rows[1:])
+
+        # A sum is carried from step to step, which LLVM does slowly in a vector of odd length.
+        pads_tail = bool(nest.spec.columns) and nest.is_in_order
+        sweep(scope, rows[0], start, stop, nest.widths, inside, pads_tail)
     else:
         for position in range(start, stop):
             _loops(nest, scope.at({rows[0]: position}), rows[1:])

@@ -76,19 +76,27 @@ class Nest:
     def _packed(self) -> int:
         """How many elements fit the place of a float32, if all are narrow and read in order."""
         size = max(term.dtype.itemsize for term in self.spec.terms)
-        loads = (term for term in self.spec.terms if term.kind == "load")
         is_plain = all(x.kind != "masked" and not dtypes.is_float(x.dtype) for x in self.spec.terms)
-        if size > 2 or not is_plain or not isinstance(self.axis, Index):
-            return 0
-        return 4 // size if all(_stride(x, [self.axis]) in (0, 1) for x in loads) else 0
+        return 4 // size if size <= 2 and is_plain and self.is_in_order else 0
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether each vector is loaded and stored in one piece, or is a broadcast."""
+        loads = (term for term in self.spec.terms if term.kind == "load")
+        return isinstance(self.axis, Index) and all(
+            not load.operands and _stride(load, [self.axis]) in (0, 1) for load in loads
+        )
 
     @property
     def _walks_down_columns(self) -> bool:
         """Whether a reduction steps over many long rows of memory, and takes a little of each."""
-        length, width = (symbolic.hint(volume(x)) for x in (self.spec.columns, [self.axis]))
-        return (
-            self.axis in self.rows and length >= _LONG_WALK and width >= 4 * _STRETCH * self.lanes
-        )
+        is_wide = symbolic.hint(extent(self.axis)) >= 4 * _STRETCH * self.lanes
+        return self.axis in self.rows and is_wide and _may_reach(self.spec.columns, _LONG_WALK)
+
+
+def _may_reach(loops: Sequence[Dim], count: int) -> bool:
+    """For a choice that costs little if they turn out short, where a batch's hint of 1 misleads."""
+    return symbolic.bounds(volume(loops))[1] >= count
 
 
 def _stride(load: Term, loops: Sequence[Dim]) -> Dim | None:
@@ -150,5 +158,5 @@ def transposes(spec: Kernel, axis: Dim, lanes: int) -> bool:
     """Whether vectors along this loop can be stored by turning tiles of them."""
     if spec.columns or spec.is_ordered or not _after(spec.rows, axis):
         return False
-    is_long = all(symbolic.hint(volume([loop])) >= lanes for loop in (axis, spec.rows[-1]))
+    is_long = all(_may_reach([loop], lanes) for loop in (axis, spec.rows[-1]))
     return is_long and _stride(spec.place, spec.rows[-1:]) == 1
