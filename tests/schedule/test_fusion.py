@@ -164,3 +164,13 @@ def test_both_sides_of_a_branch_write_straight_into_an_output():
     assert sorted(graphs.kinds(engine)) == ["copy", "copy", "map", "map"]
     for rows in (0, 2, 5):
         graphs.agree(traced, engine, graphs.random(rows, 4))
+
+
+def test_tensors_that_share_a_slot_share_its_middle():
+    def body(x):
+        for width in (256, 512, 64, 128, 32):
+            x = ops.tanh(x @ weight(x.shape[1], width))
+        return x
+
+    (arena,) = (x for x in schedule(graphs.trace(body, (8, 32)), 8).steps if hasattr(x, "block"))
+    assert len({offset + buffer.bytes // 2 for buffer, offset in arena.offsets.items()}) == 2

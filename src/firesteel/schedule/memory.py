@@ -138,10 +138,15 @@ class _Free:
 
 
 def _arena(plan: Plan, slots: Sequence[_Slot]) -> Allocate:
+    """Each buffer lies in the middle of its slot. Threads share out a tensor in order, so each half
+    of a slot then stays with the same cores, whatever the sizes. A store to a line that a distant
+    core holds is slow."""
     offsets: dict[Buffer, Dim] = {}
     end: Dim = 0
     for slot in slots:
-        offsets.update(dict.fromkeys(slot.buffers, end))
-        end += slot.bytes
+        size = slot.bytes
+        for buffer in slot.buffers:
+            offsets[buffer] = end + (size - buffer.bytes) // (2 * ALIGNMENT) * ALIGNMENT
+        end += size
     plan.blocks += 1
     return Allocate(plan.blocks - 1, end, 0, offsets)
