@@ -52,18 +52,16 @@ _FORMATS = {
 }
 # r * coth(r / 2) in r², for |r| <= ln(2) / 2.
 _COTH = (2.0, 0.166666166, -0.00276588014)
-# erf(x) / x in x², for |x| <= 1.
-_ERF_SMALL = (1.12837912, -0.376123262, 0.112801801, -0.0267113114, 0.00491755135, -0.00056314213)
-# The eighth root of erfc(1 + t), for t up to 3, where erf rounds to 1. It is nearly straight.
-_ERF_LARGE = (
-    0.793580195,
-    -0.261779608,
-    -0.0404496841,
-    0.0186766495,
-    0.00271002316,
-    -0.00143777258,
-    7.86208141e-05,
-    1.41511316e-05,
+# 4 * (1 - erfc(x) ** (1 / 8)) / x - 1 / 2, until erf rounds to 1. That root is nearly straight.
+_ERF = (
+    0.064189576,
+    0.278521629,
+    0.00835476256,
+    -0.02635275,
+    -0.000751897104,
+    0.00205533488,
+    -0.000356776923,
+    1.93600624e-05,
 )
 # (asin(x) - x) / x³ in x², for |x| <= 0.5.
 _ASIN = (0.166667539, 0.0749524173, 0.0454771043, 0.0241475724, 0.0422186186)
@@ -157,13 +155,12 @@ def _with_sign_of(x: Number, magnitude: Number) -> Number:
 
 def erf(x: Number) -> Number:
     """Within 3.5 ULP, and closest in the tails, which GELU subtracts from 1. It reaches 1."""
-    size = abs(x)
-    rest = polynomial(minimum(size, 4.0) - 1.0, _ERF_LARGE)
-    rest *= rest
-    rest *= rest
-    return select(
-        size < 1.0, x * polynomial(x * x, _ERF_SMALL), _with_sign_of(x, fma(-rest, rest, 1.0))
-    )
+    size = minimum(abs(x), 3.95)
+    # Each step squares 1 - v. Before the last, v is scaled up, so that a tiny one loses no bits.
+    v = fma(size, polynomial(size, _ERF), size * 0.5)
+    v = fma(v * -0.125, v, v)
+    v = fma(v * -0.25, v, v)
+    return _with_sign_of(x, fma(-v, v, v + v))
 
 
 def tanh(x: Number) -> Number:
