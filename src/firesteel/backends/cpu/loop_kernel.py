@@ -118,8 +118,8 @@ def _row(nest: Nest, scope: Scope) -> None:
     passes = [[term.operands[0] for term in reductions] for reductions in rounds] + [[spec.value]]
     kept, length = _Kept(nest, scope, passes), volume(spec.columns)
     # The last pass would wait for each line that another core has read since it was last written.
-    claims_result = spec.place in nest.in_columns and isinstance(length, int) and not kept.rows
-    claims_result = claims_result and nest.axis in spec.columns and length <= _CACHED_ROW
+    is_cached = isinstance(length, int) and length <= _CACHED_ROW and nest.axis in spec.columns
+    claims_result = is_cached and spec.place in nest.in_columns and not kept.rows
     for reductions, elements in zip(rounds, passes, strict=False):
         _hoist(nest, scope, elements)
         sums = [_Sum(term, nest, scope) for term in reductions]

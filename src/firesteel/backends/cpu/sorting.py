@@ -174,7 +174,7 @@ class Tournament:
     def _get(self, node: Any) -> list[Number]:
         return [self.tree[node * self.words + n] for n in range(self.words)]
 
-    def _set(self, node: Any, entry: list[Number]) -> None:
+    def _set(self, node: Any, entry: list[Any]) -> None:
         for n, word in enumerate(entry):
             self.tree[node * self.words + n] = word
 
