@@ -164,13 +164,14 @@ class _Generator:
         if rest:
             self._tile(scopes, rows, runs, whole, rest)
 
-    @kernel
     def _copy_window(self, x: Strided, scope: Scope, row: Pointer) -> None:
+        longest = max(run.length for run in self.runs)
+        padding = lang.local(row.dtype, longest)
+        padding.store(0, lang.splat(self.fill, longest, row.dtype))
         for run in self.runs:
             is_inside = lang.cast(scope.size(run.is_inside), bool)
             source = buffer(x.slot, x.dtype) + scope.size(run.offset)
-            row.store(0, lang.splat(self.fill, run.length, row.dtype))
-            row.store(0, lang.select(is_inside, source, row).load(0, run.length))
+            row.store(0, lang.select(is_inside, source, padding).load(0, run.length))
             row += run.length
 
     def _prologue(self, x: Term, scope: Scope, row: Pointer) -> None:
