@@ -100,11 +100,11 @@ def generate_scan_across(spec: Kernel, target: Target) -> Dim:
                 def add(inner: Scope, first: Any) -> None:
                     own = inner.pointer(x, spec.rows).load(0, inner.lanes, inner.mask)
                     before = totals.load(first - start, inner.lanes)
-                    totals.store(first - start, arithmetic.compute(scan.function, before, own))
+                    total = arithmetic.compute(scan.function, before, own)
+                    totals.store(first - start, total)
+                    epilogue.store([(inner, total)])
 
-                sweep(row, side, start, stop, [lanes], add)
-                for first in range(start, stop, lanes):
-                    epilogue.finish([(row, (totals + (first - start)).load)], first, lanes)
+                sweep(row, side, start, stop, [2 * lanes, lanes], add)
 
     tasks()
     return volume(spec.rows) * 4 // lanes
