@@ -12,7 +12,7 @@ from typing import Any
 
 from firesteel import errors, lang, symbolic
 from firesteel.backends.linked import Linked
-from firesteel.backends.program import FAILURE_RECORD, Bytes, External, KernelCode, Slot
+from firesteel.backends.program import FAILURE_RECORD, THREADS, Bytes, External, KernelCode, Slot
 from firesteel.dtypes import FLOAT64, INT64
 from firesteel.format import abi
 from firesteel.format.abi import Run
@@ -88,7 +88,7 @@ class _Shared:
             for axis, dim in enumerate(buffer.shape):
                 if isinstance(dim, Symbol):
                     self.origins.setdefault(dim, (n, axis))
-        keys: list[Hashable] = [_WORKSPACE_USED, SEED, *self.origins]
+        keys: list[Hashable] = [_WORKSPACE_USED, SEED, THREADS, *self.origins]
         for step in steps.walk(plan.steps):
             keys += [step] if isinstance(step, steps.Allocate) else _bound(step)
         self.words = {key: n for n, key in enumerate(dict.fromkeys(keys))}
@@ -135,7 +135,9 @@ class _Frame:
             self._pass_on(lang.call(name, INDEX, self.state, self.memory))
 
     def start(self) -> None:
-        self._keep({SEED: self.state[Run.SEED], _WORKSPACE_USED: 0})
+        self._keep(
+            {SEED: self.state[Run.SEED], THREADS: self.state[Run.THREADS], _WORKSPACE_USED: 0}
+        )
         axes = [(n, a) for n, x in enumerate(self.plan.inputs) for a in range(len(x.shape))]
         self._in_parts(axes, _Frame._accept)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from firesteel import symbolic
+from firesteel.format import abi
 from firesteel.format.manifest import Program
 from firesteel.graph import Graph
 from firesteel.graph.products import Conv
@@ -14,6 +16,9 @@ from firesteel.symbolic import Dim, Shape
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Hears the stage of a build, how much of it is done, and how much there is."""
+
+THREADS = symbolic.symbol("threads of the run", 1, abi.MAX_THREADS, 2)
+"""A kernel may cut its work into tasks by this, but no bit of its result may depend on it."""
 
 
 class Backend(Protocol):

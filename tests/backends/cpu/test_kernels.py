@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+import firesteel as fs
 from firesteel import graph, ops, symbolic
 from firesteel.backends.cpu import microkernel, targets
 from firesteel.ops import Window, padding, pooling
@@ -218,3 +219,20 @@ def test_borders_along_the_vector(tiles):
 
 def test_a_long_sum_stays_accurate():
     graphs.check(ops.reduce_sum, np.full(3_000_000, 0.1, np.float32), tolerance=2e-6)
+
+
+@every_table
+@pytest.mark.parametrize("name", ["strided", "winograd", "winograd, grouped", "matmul"])
+def test_tasks_cut_for_more_threads_give_the_same_bits(name, tiles):
+    if name == "matmul":
+        traced = graphs.trace(lambda a: a @ weight(700, 130), ("n", "m", 700))
+        shapes = [(1, rows, 700) for rows in (7, 13, 50, 151)]
+    else:
+        traced = convolution(name)
+        shapes = [(1, traced.inputs[0].shape[1], side, 13) for side in (2, 9, 14, 41)]
+    engine = graphs.build(traced, tiles)
+    engines = [fs.Engine(engine.image, threads=threads) for threads in (1, 3, 16)]
+    for x in (graphs.random(*shape) for shape in shapes):
+        alone, *others = (graphs.agree(traced, each, x, tolerance=2e-5) for each in engines)
+        for other in others:
+            np.testing.assert_array_equal(other, alone)

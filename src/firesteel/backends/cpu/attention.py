@@ -22,7 +22,7 @@ from firesteel.graph import Primitive, Value, emit, terms
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Attention
 from firesteel.graph.terms import Term
-from firesteel.lang import Pointer, Registers, kernel, parallel
+from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, Strided, extent
 from firesteel.symbolic import Dim
 
@@ -32,6 +32,8 @@ _QUERIES = 24
 _CHAINS = 4
 # Rows are a run-time distance apart here. With more, LLVM runs out of pointers and spills vectors.
 _MOST_ROWS = 6
+# Past so many elements of a row, the processor prefetches the rest by itself.
+_PREFETCHED = 128
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,8 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
     score = _score(spec, primitive, (*lead, queries, keys), (*head, query, key))
     epilogue = Epilogue(spec, (*head, query, column), column, value_tile.lanes)
     panel_count = symbolic.ceil_div(keys, key_tile.width)
-    stride = panel_count * key_tile.width + lang.CACHE_LINE // 4  # Rows fall in different sets.
+    line = lang.CACHE_LINE // FLOAT32.itemsize
+    stride = panel_count * key_tile.width + line  # Rows fall in different sets.
     key_panels = primitive.keys_in_place and heads.Panels(k, key_tile, extents[-1])
     value_panels = primitive.values_in_place and heads.Panels(v, value_tile, extents[-1])
     last_head = lang.memo()
@@ -162,6 +165,10 @@ def _tasks(spec: Kernel, primitive: PackedAttention, scope: Scope) -> None:
                 _tile(scope.target, key_tile, queries, *left, right, key_tile.width, depth, *result)
         for i in range(count):
             inner, zeroes_nan = here.at({query: first + i}), primitive.attention.zeroes_nan
+            # The exponentials hide the wait for this row's result, and for the next block's query.
+            epilogue.prefetch(inner, query, 0, min(symbolic.hint(primitive.features), _PREFETCHED))
+            for offset in unroll(0, min(symbolic.hint(depth), _PREFETCHED), line):
+                own_queries.prefetch((block_rows + i) * q.strides[-2] + offset)
             scales[i] = softmax(inner, key, keys, score, scores + i * stride, zeroes_nan)
         for panel in range(symbolic.ceil_div(primitive.features, value_tile.width)):
 

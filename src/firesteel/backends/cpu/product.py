@@ -21,6 +21,7 @@ from firesteel.backends.cpu.elements import Scope, buffer
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.microkernel import PREFETCH_SHARES, Shape
 from firesteel.backends.cpu.targets import Target
+from firesteel.backends.program import THREADS
 from firesteel.dtypes import INT64
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
@@ -36,6 +37,8 @@ RESIDENT_BYTES = 192 * 1024
 # Otherwise this many rows share one trip of the weights from memory.
 _STREAMING_ROWS = 144
 _TASK_CYCLES = 20_000
+# With fewer, one that is left over keeps the other threads waiting for long.
+_TASKS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -230,7 +233,7 @@ def _generate(p: _Problem, target: Target) -> Dim:
 @dataclass(frozen=True)
 class _Blocking:
     """Rows fall in blocks of nearly equal size, and each block meets every panel in turn. A task
-    is one block by a few panels or, where that is long, one slice of a block by one panel."""
+    is one block by a few panels or, where tasks are long or few, one slice of that block."""
 
     tiles: int
     panels: int
@@ -244,10 +247,12 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
     batch, row, panel, _ = _loops(p.batches, p.rows, p.columns, tile)
     tiles, panels = symbolic.ceil_div(p.rows, tile.rows), symbolic.ceil_div(p.columns, tile.width)
     blocks = symbolic.ceil_div(tiles, blocking.tiles)
-    slices = symbolic.clamp(
-        tiles // symbolic.maximum(blocks, 1) // PREFETCH_SHARES, 1, blocking.slices
-    )
-    extents = (p.batches, blocks, symbolic.ceil_div(panels, blocking.panels), slices)
+    stretches = symbolic.ceil_div(panels, blocking.panels)
+    height, unsliced = tiles // symbolic.maximum(blocks, 1), p.batches * blocks * stretches
+    for_all = symbolic.ceil_div(_TASKS_PER_THREAD * THREADS, symbolic.maximum(unsliced, 1))
+    slices = symbolic.maximum(symbolic.minimum(height // PREFETCH_SHARES, blocking.slices), for_all)
+    slices = symbolic.maximum(symbolic.minimum(slices, height), 1)
+    extents = (p.batches, blocks, stretches, slices)
     task = symbolic.index("task", symbolic.product(extents))
     which_batch, block, stretch, piece = symbolic.unflatten(task, extents)
     table = _RowTable(p, (blocking.tiles + 1) * tile.rows)
@@ -277,7 +282,7 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
                 count = tile.next_height(stop - top)
                 ahead = weights + p.right.strides[-3] + share * (panel_size // PREFETCH_SHARES)
                 share, column = (share + 1) % PREFETCH_SHARES, which_panel * tile.width
-                for i in unroll(tile.rows if isinstance(row, symbolic.Index) else 0):
+                for i in unroll(tile.rows):
                     p.epilogue.prefetch(here.at({row: top + i}), row, column, tile.width)
 
                 def accumulate(registers: Registers) -> None:

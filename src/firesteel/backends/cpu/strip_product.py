@@ -200,7 +200,7 @@ def _multiply(
             for k in range(low, high):
                 for line in unroll(0, tile.width, _LINE):
                     b.prefetch(k * p.b.strides[-2] + following + j + line, 2)
-            for i in unroll(tile.rows if isinstance(p.row, symbolic.Index) else 0):
+            for i in unroll(tile.rows):
                 # A line on, as a row that starts inside a line ends inside the next.
                 p.epilogue.prefetch(
                     scope.at({p.row: top + i}), p.row, start + j + _LINE, tile.width

@@ -27,6 +27,7 @@ from firesteel.backends.cpu.product import RESIDENT_BYTES
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.toom_cook import Transform
 from firesteel.backends.cpu.winograd import WinogradConv, patch_counts
+from firesteel.backends.program import THREADS
 from firesteel.dtypes import FLOAT32, INT16, INT32, INT64
 from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, Strided
@@ -121,7 +122,13 @@ class _Generator:
     def tasks(self) -> None:
         tile, holds = self.tile, lang.memo()
         tiles = symbolic.ceil_div(self.patches, tile.rows)
-        extents = (symbolic.ceil_div(tiles, self.block_tiles), *self.filters_in.shape[:2])
+        # Smaller blocks read the filters more often, so they are only for threads that would idle.
+        panels = self.filters_in.shape[:2]
+        for_all = symbolic.maximum(THREADS // symbolic.product(panels), 1)
+        blocks = symbolic.ceil_div(tiles, self.block_tiles * for_all) * for_all
+        extents = (symbolic.minimum(blocks, tiles), *panels)
+        offsets = lang.local(INT64, self.points)
+        offsets.store(0, lang.number([n * self.channels * tile.width for n in self.filter_rows]))
         task = symbolic.index("task", symbolic.product(extents))
         block, group, panel = symbolic.unflatten(task, extents)
         for number in parallel(symbolic.product(extents)):
@@ -137,7 +144,11 @@ class _Generator:
                     self.zeros[channel] = self.fill
                 for n in range(count):
                     self._transform_inputs(here.at({self.patch: first + n}), n)
-            self._multiply(here.pointer(self.filters_in, (self.group, panel, 0, 0, 0)), count)
+            filters = here.pointer(self.filters_in, (self.group, panel, 0, 0, 0))
+            for point in range(self.points):
+                self._multiply(filters + offsets[point], point, count)
+                for n in range(point * count // self.points, (point + 1) * count // self.points):
+                    self._prefetch(here.at({self.patch: first + n}), panel)
             for n in range(count):
                 self._finish(here.at({self.patch: first + n}), n, panel)
 
@@ -199,36 +210,33 @@ class _Generator:
         self.is_unsafe[row] = lang.cast((top - least > _SPREAD_BITS) | (top > _HUGE_BITS), INT64)
 
     @kernel
-    def _multiply(self, filters: Pointer, count: Number) -> None:
+    def _multiply(self, weights: Pointer, point: Any, count: Number) -> None:
         tile, size = self.tile, self.channels * self.tile.width
         heights = tile.heights(self.patches)
-        offsets = lang.local(INT64, self.points)
-        offsets.store(0, lang.number([row * size for row in self.filter_rows]))
-        for point in range(self.points):
-            weights, share, top = filters + offsets[point], 0, lang.number(0)
-            while top < count:
-                height = tile.next_height(count - top)
-                left = self.inputs + (point * self.input_stride + top * self.channels)
-                ahead = weights + (2 * size + share * (size // _PREFETCH_SHARES))
-                share = (share + 1) % _PREFETCH_SHARES
+        share, top = 0, lang.number(0)
+        while top < count:
+            height = tile.next_height(count - top)
+            left = self.inputs + (point * self.input_stride + top * self.channels)
+            ahead = weights + (2 * size + share * (size // _PREFETCH_SHARES))
+            share = (share + 1) % _PREFETCH_SHARES
 
-                def accumulate(sums: Registers) -> None:
-                    rows = microkernel.strided_rows(heights, sums, left, self.channels, height)
-                    microkernel.add_products(
-                        self.scope.target,
-                        tile,
-                        sums,
-                        rows,
-                        [weights],
-                        tile.width * tile.dot.group,
-                        self.channels,
-                        ahead,
-                        _PREFETCH_SHARES,
-                    )
+            def accumulate(sums: Registers) -> None:
+                rows = microkernel.strided_rows(heights, sums, left, self.channels, height)
+                microkernel.add_products(
+                    self.scope.target,
+                    tile,
+                    sums,
+                    rows,
+                    [weights],
+                    tile.width * tile.dot.group,
+                    self.channels,
+                    ahead,
+                    _PREFETCH_SHARES,
+                )
 
-                result = self.products + (point * self.product_stride + top * tile.width)
-                microkernel.multiply(tile, heights, height, accumulate, result, tile.width)
-                top += height
+            result = self.products + (point * self.product_stride + top * tile.width)
+            microkernel.multiply(tile, heights, height, accumulate, result, tile.width)
+            top += height
 
     @kernel
     def _outputs(self, scope: Scope, row: Any, panel: Dim) -> None:
@@ -249,31 +257,39 @@ class _Generator:
                 lambda n, x: self.outputs.store(n * width + column, scaled(x)),
             )
 
-    def _finish(self, scope: Scope, row: Any, panel: Dim) -> None:
-        width = self.tile.width
-        self._outputs(scope, row, panel)
-        sample = scope.at({self.position[0]: scope.size(self.patch_sample)})
-        self._store(
-            sample,
-            0,
-            self.outputs,
-            scope.size(panel * width),
-            [scope.size(at) for at in self.corner],
+    def _prefetch(self, scope: Scope, panel: Dim) -> None:
+        """Fetch the places of one patch's outputs, while the products go on."""
+        column, width = scope.size(panel * self.tile.width), self.tile.width
+        self._each_output(
+            scope, lambda at, _: self.epilogue.prefetch(at, self.position[-1], column, width)
         )
 
-    @kernel
-    def _store(
-        self, scope: Scope, axis: int, outputs: Pointer, column: Any, corner: list[Any]
-    ) -> None:
-        if axis == len(self.transforms):
-            self.epilogue.finish([(scope, outputs.load)], column, self.tile.width)
-            return
-        step = self.windows[axis].dilation
-        stride = math.prod(t.outputs for t in self.transforms[axis + 1 :]) * self.tile.width
-        left = (lang.number(self.places[axis] - corner[axis]) + (step - 1)) // step
-        for n in range(lang.minimum(left, self.transforms[axis].outputs)):
-            inner = scope.at({self.position[2 + axis]: corner[axis] + n * step})
-            self._store(inner, axis + 1, outputs + n * stride, column, corner)
+    def _finish(self, scope: Scope, row: Any, panel: Dim) -> None:
+        column, width = scope.size(panel * self.tile.width), self.tile.width
+        self._outputs(scope, row, panel)
+        self._each_output(
+            scope,
+            lambda at, n: self.epilogue.finish(
+                [(at, (self.outputs + n * width).load)], column, width
+            ),
+        )
+
+    def _each_output(self, scope: Scope, visit: Callable[[Scope, Any], None]) -> None:
+        """Visit those of a patch's outputs that exist, each with its number in the patch."""
+        corner = [scope.size(at) for at in self.corner]
+
+        @kernel
+        def along(axis: int, outer: Scope, number: Any) -> None:
+            if axis == len(self.transforms):
+                visit(outer, number)
+                return
+            step, count = self.windows[axis].dilation, self.transforms[axis].outputs
+            left = (lang.number(self.places[axis] - corner[axis]) + (step - 1)) // step
+            for n in range(lang.minimum(left, count)):
+                inner = outer.at({self.position[2 + axis]: corner[axis] + n * step})
+                along(axis + 1, inner, number * count + n)
+
+        along(0, scope.at({self.position[0]: scope.size(self.patch_sample)}), 0)
 
     @kernel
     def _directly(self, scope: Scope, filters: Pointer) -> None:
