@@ -6,6 +6,7 @@ turn, at fixed distances in memory, and the epilogue takes the sums from their r
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from firesteel.backends.cpu.elements import Scope, buffer, sweep
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.product import PackedConv
 from firesteel.backends.cpu.targets import Target
+from firesteel.dtypes import INT64
 from firesteel.graph import Value, emit, terms
 from firesteel.graph.products import Conv, Window
 from firesteel.graph.terms import Term
@@ -27,11 +29,12 @@ from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, Strided, extent
 from firesteel.symbolic import Dim
 
-# A window's taps are written out, so its sums must be no longer than this.
+# The longest sums of a window. Where they are longer, the general kernel is as fast.
 _WINDOW_DEPTH = 48
-# So is a loop over up to this many words.
+# A loop over up to this many words is written out too.
 _SHORT_DEPTH = 12
 _TASK_CYCLES = 10_000
+# How far ahead it asks for the lines that it will write.
 _TILES_AHEAD = 2
 
 
@@ -108,14 +111,10 @@ class _Generator:
 
     def _divisions(self) -> list[Dim]:
         """Those that find a pixel's sample and line, where an address needs them."""
-        roots = [
-            x for x in (self.epilogue.place, self.epilogue.value, self.x) if isinstance(x, Term)
-        ]
-        dims = [
-            self.runs[0].offset,
-            self.is_inside,
-            *(i for t in terms.walk(roots) for i in t.indices),
-        ]
+        roots = (self.epilogue.place, self.epilogue.value, self.x)
+        dims = [self.runs[0].offset, self.is_inside]
+        for term in terms.walk(root for root in roots if isinstance(root, Term)):
+            dims += term.indices
         others = {self.step, self.column, self.channel}
         return [x for x in symbolic.calls(dims) if self.row in x.symbols and not x.symbols & others]
 
@@ -134,9 +133,9 @@ class _Generator:
                 if is_even:
                     self._pixels(lambda i: first.at({self.step: i}), False)
                 else:  # Each pixel finds its own place. Any past the end repeat the last.
-                    still, end = self.scope.at({self.step: 0}), self.rows - 1
+                    still, final = self.scope.at({self.step: 0}), self.rows - 1
                     self._pixels(
-                        lambda i: still.at({self.row: lang.minimum(top + i, end)}),
+                        lambda i: still.at({self.row: lang.minimum(top + i, final)}),
                         self.is_inside != 1,
                     )
 
@@ -149,10 +148,8 @@ class _Generator:
                     self._prologue(x, pixel(n), self.copies + n * self.length)
                 else:
                     self._copy_window(x, pixel(n), self.copies + n * self.length)
-            rows, runs = (
-                [self.copies + i * self.length for i in unroll(len(scopes))],
-                [_Run(0, self.length)],
-            )
+            rows = [self.copies + i * self.length for i in unroll(len(scopes))]
+            runs = [_Run(0, self.length)]
         else:
             corner = self.runs[0].offset
             rows = [buffer(x.slot, x.dtype) + scope.size(corner) for scope in scopes]
@@ -175,7 +172,7 @@ class _Generator:
             row += run.length
 
     def _prologue(self, x: Term, scope: Scope, row: Pointer) -> None:
-        """One pixel at a time, since the processor prefetches one run of memory better than six."""
+        """One pixel at a time: the processor prefetches one run of memory better than many."""
 
         def compute(vector: Scope, channel: Any) -> None:
             bits = arithmetic.to_memory(vector.value(x), x.dtype, scope.target)
@@ -191,7 +188,7 @@ class _Generator:
         panel: Any,
         width: int,
     ) -> None:
-        lanes, dot, stride = self.tile.lanes, self.tile.dot, self.w.strides[-2]
+        lanes, dot = self.tile.lanes, self.tile.dot
         vectors = [min(width - start, lanes) for start in range(0, width, lanes)]
         sums = Registers((len(rows), len(vectors)), lang.splat(0, lanes, dot.sums))
         weights = self.scope.pointer(self.w, (0, 0, 0, 0)) + panel * self.w.strides[-3]
@@ -199,15 +196,7 @@ class _Generator:
             for i in range(len(rows)):
                 later = scopes[0].at({self.step: i + _TILES_AHEAD * len(rows)})
                 self.epilogue.prefetch(later, self.step, panel * self.tile.width, width)
-        for run in runs:
-            words = run.length // dot.group
-            whole = replace(dot, unroll=words) if dot.unroll > 1 and words <= _SHORT_DEPTH else dot
-            tile = replace(self.tile, vectors=len(vectors), dot=whole)
-            moved = [row + run.offset for row in rows]
-            microkernel.add_products(
-                self.scope.target, tile, sums, moved, [weights], stride, run.length
-            )
-            weights += words * stride
+        self._add_products(sums, rows, runs, weights)
         start = panel * self.tile.width
         for size in dict.fromkeys(vectors):
             self.epilogue.store(
@@ -221,6 +210,25 @@ class _Generator:
                     if vectors[j] == size
                 ]
             )
+
+    @kernel
+    def _add_products(
+        self, sums: Registers, rows: Sequence[Pointer], runs: Sequence[_Run], weights: Pointer
+    ) -> None:
+        """A loop takes runs of equal length. Were they written out, LLVM would keep the inputs
+        that neighbouring windows share, and spill."""
+        dot, stride, target = self.tile.dot, self.w.strides[-2], self.scope.target
+        for length, group in itertools.groupby(runs, lambda run: run.length):
+            offsets, words = [run.offset for run in group], length // dot.group
+            table = lang.local(INT64, len(offsets))
+            for n, offset in enumerate(offsets):
+                table[n] = offset
+            unrolled = words if dot.unroll > 1 and words <= _SHORT_DEPTH else dot.unroll
+            tile = replace(self.tile, vectors=sums.shape[1], dot=replace(dot, unroll=unrolled))
+            for n in range(len(offsets)):
+                moved = [row + table[n] for row in rows]
+                microkernel.add_products(target, tile, sums, moved, [weights], stride, length)
+                weights += words * stride
 
 
 @dataclass(frozen=True)
