@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from firesteel.runtime.buffer import Buffer as Buffer
     from firesteel.runtime.device import Device as Device
     from firesteel.runtime.device import devices as devices
+    from firesteel.runtime.futures import Future as Future
     from firesteel.runtime.pictures import Picture as Picture
     from firesteel.runtime.profiler import Profiler as Profiler
     from firesteel.runtime.streams import Event as Event
-    from firesteel.runtime.streams import Future as Future
     from firesteel.runtime.streams import Stream as Stream
 
 __version__ = "0.1.0"
@@ -48,7 +48,7 @@ _HOMES = {
     "Device": "runtime.device",
     "Engine": "runtime",
     "Event": "runtime.streams",
-    "Future": "runtime.streams",
+    "Future": "runtime.futures",
     "ImageInput": "format.image_input",
     "Picture": "runtime.pictures",
     "Operator": "custom",

@@ -15,7 +15,8 @@ from firesteel.graph import Value
 from firesteel.runtime import native
 from firesteel.runtime.buffer import Buffer, as_tensor
 from firesteel.runtime.device import Device, chosen
-from firesteel.runtime.streams import Future, Stream
+from firesteel.runtime.futures import Future
+from firesteel.runtime.streams import Stream
 
 
 def _operands(leaves: list[Any], may_be_specs: bool = False) -> Device | None:

@@ -17,8 +17,8 @@ from typing import Any, SupportsFloat
 from firesteel.errors import Error, OptionError
 from firesteel.runtime import cores, streams, tracing
 from firesteel.runtime.engine import Engine, Outputs, positive
+from firesteel.runtime.futures import Condition, Future, abandon
 from firesteel.runtime.rows import Axes, Layout, Rows
-from firesteel.runtime.streams import Future
 
 _DEFAULT_BATCH = 32
 _DEFAULT_TIMEOUT = 0.001
@@ -95,7 +95,7 @@ class Batcher:
         _batchers.add(self)
 
     def _reset(self) -> None:
-        self._changed = streams.Condition()
+        self._changed = Condition()
         self._groups: dict[Hashable, _Group] = {}
         self._unserved = list(self.engines)
         self._futures: dict[concurrent.futures.Future[Outputs], _Request] = {}
@@ -269,7 +269,7 @@ def _finish() -> None:
 def _after_fork() -> None:
     for batcher in _batchers:
         for request in list(batcher._futures.values()):
-            streams.abandon(request.future)
+            abandon(request.future)
         batcher._reset()
 
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Hashable
 
 from firesteel.errors import OutOfMemoryError
-from firesteel.runtime.streams import Condition, Future
+from firesteel.runtime.futures import Condition, Future
 
 # Ctrl-C can cut short the callback that gives a future's bytes back, so waiters also look.
 _SECONDS_BETWEEN_LOOKS = 0.1

@@ -18,7 +18,8 @@ from firesteel.runtime.dlpack import View
 
 if TYPE_CHECKING:
     from firesteel.runtime.cuda.submission import Submission
-    from firesteel.runtime.streams import Future, Stream
+    from firesteel.runtime.futures import Future
+    from firesteel.runtime.streams import Stream
 
 
 class Buffer:

@@ -18,8 +18,9 @@ from firesteel.runtime import custom, refit, streams, tracing
 from firesteel.runtime import device as devices
 from firesteel.runtime.budget import Budget
 from firesteel.runtime.device import Device
+from firesteel.runtime.futures import Future
 from firesteel.runtime.placement import PicturePlacement, Placement, choose
-from firesteel.runtime.streams import Future, Stream
+from firesteel.runtime.streams import Stream
 
 if TYPE_CHECKING:
     from firesteel.runtime.limits import Limits

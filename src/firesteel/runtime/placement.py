@@ -18,8 +18,8 @@ from firesteel.runtime import inputs as conversions
 from firesteel.runtime.buffer import Buffer
 from firesteel.runtime.context import Context, Shapes
 from firesteel.runtime.device import Device
+from firesteel.runtime.futures import Future
 from firesteel.runtime.host import Operators
-from firesteel.runtime.streams import Future
 
 Tensor = np.ndarray | Buffer
 Span = tuple[int, int]  # A tensor's first address, and the one after its last.

@@ -18,7 +18,8 @@ from firesteel.runtime.cuda.device import CudaDevice
 from firesteel.runtime.device import Device, bound, chosen
 
 if TYPE_CHECKING:
-    from firesteel.runtime.streams import Future, Stream
+    from firesteel.runtime.futures import Future
+    from firesteel.runtime.streams import Stream
 
 _MOST_AHEAD = 64
 

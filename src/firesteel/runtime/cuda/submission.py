@@ -17,8 +17,9 @@ from firesteel.runtime.cuda.context import CudaContext, CudaModule
 from firesteel.runtime.cuda.device import CudaDevice
 from firesteel.runtime.cuda.driver import LEGACY_STREAM
 from firesteel.runtime.cuda.streams import Job
+from firesteel.runtime.futures import Future
 from firesteel.runtime.placement import Placement
-from firesteel.runtime.streams import Future, Stream
+from firesteel.runtime.streams import Stream
 
 # One computes while the other's tensors cross the bus. Each has an arena of its own.
 _MOST_IN_FLIGHT = 2
