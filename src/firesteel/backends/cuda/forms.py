@@ -39,7 +39,7 @@ class Use:
 def job(source: Source) -> Job:
     slots = set(map(Slot, source.settings.unaligned))
     unaligned = frozenset(name for (key, _), name in source.parameters.items() if key in slots)
-    launch = source.warps, source.stages, source.registers, source.settings.target.capability
+    launch = source.warps, source.stages, source.settings.target.capability
     return Job(source.name, source.text, source.signature, unaligned, *launch)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from firesteel import dtypes, symbolic
-from firesteel.backends.cuda import arithmetic, tiles
+from firesteel.backends.cuda import arithmetic
 from firesteel.backends.cuda.elements import Scope, element, epilogue, stride
 from firesteel.backends.cuda.loop_kernel import power_of_two
 from firesteel.backends.cuda.source import SCRATCH, Code, Matrix, Source
@@ -157,7 +157,6 @@ def blocks(p: Problem, tile: Tile) -> list[Dim]:
 def generate(spec: Kernel, source: Source, tile: Tile) -> None:
     p, scope = problem(spec), Scope(source)
     source.warps, source.stages = tile.warps, tile.stages
-    source.registers = tiles.register_limit(tile, p.dtype)
     if tile.splits > 1:
         source.requires = symbolic.at_least(COUNTERS, symbolic.product(blocks(p, tile)))
     if not tile.residents:

@@ -68,7 +68,6 @@ class Source:
     settings: Settings
     warps: int = 4
     stages: int = 1
-    registers: int | None = None  # The most for each thread.
     tasks: Dim = 1
     scratch_bytes: Dim = 0
     requires: Dim = 1  # A condition on the sizes that it can run with.

@@ -88,7 +88,6 @@ _WITHOUT_DOT = (Tile(32, 32, 8, 4, 1),)
 _ATTENTION = (Tile(64, 64, 0, 4, 2), Tile(64, 32, 0, 4, 3), Tile(16, 128, 0, 4, 2))
 _FLOAT32_ATTENTION = (Tile(32, 32, 0, 4, 2),)
 _LAUNCH_CYCLES = 3250
-_REGISTERS = 65536  # Of a processor.
 
 
 def uses_tensor_cores(dtype: DType, settings: Settings) -> bool:
@@ -135,17 +134,6 @@ def for_attention(dtype: DType) -> list[Tile]:
     return list(_ATTENTION if dtypes.is_half(dtype) else _FLOAT32_ATTENTION)
 
 
-def register_limit(tile: Tile, dtype: DType) -> int | None:
-    """The estimate counts on two large blocks that hide each other's waits. With 16-bit operands
-    they fit by themselves, but on other types' epilogues the assembler would spend too much."""
-    is_pair = _blocks_by_registers(tile) == 2 and tile.warps == 8 and not tile.residents
-    return _REGISTERS // (2 * 32 * tile.warps) if is_pair and not dtypes.is_half(dtype) else None
-
-
-def _blocks_by_registers(tile: Tile) -> int:
-    return _REGISTERS // (tile.rows * tile.columns + 48 * 32 * tile.warps)
-
-
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -163,7 +151,8 @@ def product_cycles(
     steps = _ceil(sizes.depth, tile.depth * tile.splits)
     area, step_bytes = tile.rows * tile.columns, _stage_bytes(tile, dtype)
     by_memory = target.shared_bytes // (step_bytes * tile.stages + 1024)
-    waves = _ceil(each, tile.residents or max(min(by_memory, _blocks_by_registers(tile)), 1))
+    by_registers = 65536 // (area + 48 * 32 * tile.warps)
+    waves = _ceil(each, tile.residents or max(min(by_memory, by_registers), 1))
     rate = (7350 if tile.rows >= 64 else 370) * 2 / dtype.itemsize if has_cores else 128
     products = area * tile.depth / rate
     busy = steps * max(products, step_bytes / 66.5) + 0.127 * area

@@ -25,7 +25,6 @@ class Job:
     unaligned: frozenset[str]  # The pointers that may not be multiples of 16.
     warps: int
     stages: int
-    registers: int | None
     capability: int
 
     @property
@@ -64,7 +63,6 @@ def compile_one(job: Job) -> Binary | str:
     options = {
         "num_warps": job.warps,
         "num_stages": job.stages,
-        "maxnreg": job.registers,
         "enable_fp_fusion": False,
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,
