@@ -70,14 +70,17 @@ def test_the_c_interface_on_aarch64(tmp_path, shared):
 
 @needs("cc", "c++", "cmake")
 @pytest.mark.parametrize(
-    "target",
+    ("target", "name"),
     [
-        "host",
-        pytest.param("aarch64", marks=[pytest.mark.heavy, needs("aarch64-linux-gnu-g++", QEMU[0])]),
+        ("host", "finder"),
+        pytest.param("host", "features", marks=pytest.mark.heavy),  # As a header of libc's.
+        pytest.param(
+            "aarch64", "time", marks=[pytest.mark.heavy, needs("aarch64-linux-gnu-g++", QEMU[0])]
+        ),
     ],
 )
-def test_the_cmake_example(tmp_path, target):
-    fs.export.to_c(lookup(target), tmp_path, name="finder", shared=False)
+def test_the_cmake_example(tmp_path, target, name):
+    fs.export.to_c(lookup(target), tmp_path, name=name, shared=False)
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"]
     options, runner = (cross, QEMU) if target == "aarch64" else ([], [])
     call(tmp_path, "cmake", "-S", ".", "-B", "build", f"-DCMAKE_CXX_FLAGS={STRICT}", *options)
