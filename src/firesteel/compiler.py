@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from os import PathLike
 from typing import Any
@@ -14,6 +14,7 @@ import firesteel
 from firesteel import graph as graphs
 from firesteel import importers, ops, passes, quantize, symbolic
 from firesteel import network as networks
+from firesteel.arguments import of_type
 from firesteel.backends import custom
 from firesteel.backends.cpu import strip_product, targets
 from firesteel.backends.cpu.backend import CpuBackend
@@ -64,6 +65,7 @@ class Options:
     def of(given: Options | Mapping[str, Any] | None) -> Options:
         if isinstance(given, Options):
             return given
+        of_type("options", given, Mapping | None, "a dict")
         names = [option.name for option in fields(Options)]
         for name in set(given or ()) - set(names):
             raise OptionError(f"there is no option {name!r}. The options are: {', '.join(names)}")
@@ -116,6 +118,8 @@ def build(
     machine can run. `layers` has the exceptions to `precision`, and `report` hears what a reduced
     precision comes to on each target. `images` gives an `ImageInput` to inputs by name.
     """
+    for name, function in ("progress", progress), ("report", report):
+        of_type(name, function, Callable, "a function")
     request = Request(Options.of(options), precision, layers, calibration, refittable, progress)
     backends = backends_for(target, request.options)
     progress("reading", 0, 1)
@@ -285,14 +289,14 @@ def _checked(graph: Graph) -> Graph:
 
 
 def backends_for(target: str | Sequence[str], options: Options) -> list[Backend]:
-    names = [target] if isinstance(target, str) else target
+    names = [target] if isinstance(target, str) or not isinstance(target, Iterable) else target
     if not names:
         raise OptionError("give at least one target")
     return list(dict.fromkeys(_backend(name, options) for name in names))
 
 
 def _backend(target: str, options: Options) -> Backend:
-    if not target.startswith("cuda"):
+    if not of_type("a target", target, str, "a name, such as 'host'").startswith("cuda"):
         uses = (name not in options.skip_passes for name in (passes.WINOGRAD, passes.FIT_SIZES))
         return CpuBackend(targets.find(target), Choices(*uses))
     from firesteel.backends.cuda.backend import CudaBackend

@@ -78,7 +78,7 @@ def test_what_is_not_an_engine(tmp_path):
 
 @pytest.mark.parametrize("path", [None, "a\0", b"a"])
 def test_what_is_not_a_path(path):
-    with pytest.raises(fs.OptionError, match="named by a path"):
+    with pytest.raises(fs.OptionError, match="must be a path"):
         mlp().save(path)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from firesteel import arguments
 from firesteel.calling import GraphOperator
 from firesteel.custom import attributes as declarations
 from firesteel.errors import OptionError
@@ -66,7 +67,7 @@ class Operator(GraphOperator[..., Any]):
         self.rule, self.workspace, self.launch = rule, workspace, launch
         self.ops, self.kernel, self.triton = ops, kernel, triton
         self.check_bounds = check_bounds
-        path = None if library is None else str(Path(library).absolute())
+        path = None if library is None else str(Path(arguments.path("library", library)).absolute())
         self.host = custom.Bodies(self.title, numpy, path, symbol or name)
         self.is_native = bool(kernel or library or triton)
         self.is_only_ops = ops is not None and not self.is_native

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel import compiler
+from firesteel.arguments import positive
 from firesteel.calling import GraphOperator
 from firesteel.calling.nests import Structure
 from firesteel.eager import products, surroundings, tracing
@@ -18,7 +19,6 @@ from firesteel.errors import Error, OptionError
 from firesteel.graph import Network, rewrite
 from firesteel.runtime import Engine, load
 from firesteel.runtime.device import Device
-from firesteel.runtime.engine import positive
 from firesteel.symbolic import Shape
 
 

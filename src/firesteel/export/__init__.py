@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from firesteel import arguments
 from firesteel.errors import FileError, LimitError, OptionError, TargetError
 from firesteel.export import tables
 from firesteel.format import container, memory
@@ -44,6 +45,9 @@ def to_c(
     `operators` has the `Operator`s whose C functions it calls, and their libraries are linked.
     """
     image = engine.image if isinstance(engine, Engine) else container.read(engine)
+    folder = arguments.path("the folder", folder)
+    arguments.of_type("the name", name, str, "a C identifier")
+    arguments.of_type("the compiler", compiler, str | None, "a command, as one string")
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or re.match("fs$|firesteel", name):
         raise OptionError(f"the name must be a C identifier of your own, not {name!r}")
     architecture = _architecture(image, architecture)
@@ -72,7 +76,7 @@ def to_c(
             ):
                 shutil.copyfileobj(made, file)
     except OSError as error:
-        raise FileError(f"cannot export to {os.fspath(folder)!r}: {error.strerror}") from error
+        raise FileError(f"cannot export to {folder!r}: {error.strerror}") from error
     for filename, text in texts.items():
         with container.replacing(Path(folder, filename)) as file:
             file.write((_first_line(filename) + text).encode())

@@ -21,6 +21,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from firesteel import arguments
 from firesteel.errors import EngineFileError, Error, FileError, OptionError
 from firesteel.format import manifest as manifests
 from firesteel.format import memory, spill
@@ -109,7 +110,8 @@ def assemble(
 def read(source: Source, *, copy: bool = False) -> Image:
     """Map a file or copy it, or copy bytes, and check all of it."""
     if isinstance(source, bytes | bytearray | memoryview | np.ndarray):
-        return _parse(memory.copies([np.frombuffer(source, np.uint8)])[0], "the data")
+        dense = source if isinstance(source, bytes) else np.ascontiguousarray(source)
+        return _parse(memory.copies([np.frombuffer(dense, np.uint8)])[0], "the data")
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"an engine comes from a path or bytes, not {type(source).__name__}")
     name = repr(os.fspath(source))
@@ -179,8 +181,7 @@ def _parse(data: np.ndarray, name: str) -> Image:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file to write that takes the place of `path` only once it is whole and on disk."""
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-        raise OptionError(f"a file to write is named by a path, not by {path!r}")
+    path = arguments.path("the file to write", path)
     try:
         if Path(path).exists() and not Path(path).is_file():
             with Path(path).open("wb") as file:  # A device or a pipe is not ours to replace.

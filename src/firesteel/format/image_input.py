@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
+from firesteel.arguments import positive
 from firesteel.errors import OptionError, ShapeError
 from firesteel.format.pictures import FORMATS, MATRICES, MAX_SIDE, RANGES
 
@@ -123,7 +123,8 @@ class ImageInput:
         boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
         if boxes.shape[-1:] != (4,):
             raise ShapeError(f"boxes are [..., 4], with no score or label, not {list(boxes.shape)}")
-        (tall, top), (wide, left) = self.fitted(operator.index(height), operator.index(width))
+        height, width = positive("height", height), positive("width", width)
+        (tall, top), (wide, left) = self.fitted(height, width)
         moved = np.add(boxes, [left, top] * 2) * ([width / wide, height / tall] * 2)
         return np.clip(moved, 0, [width, height] * 2)
 

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 
 from firesteel import dtypes
 from firesteel import graph as graphs
+from firesteel.arguments import of_type
 from firesteel.calling.mistakes import Located
 from firesteel.errors import ModelError, OptionError, ShapeError
 from firesteel.graph import Graph, Range, Value
@@ -61,7 +62,8 @@ class Network(graphs.Network):
         """The network for an importer's result, after these passes."""
         network = cls()
         network._imported, network.metadata = imported, imported.metadata
-        for each in [passes] if callable(passes) else passes or ():
+        for each in passes if isinstance(passes, Iterable) else [passes] if passes else ():
+            of_type("a rewrite", each, Callable, "a function")
             with Located(f"the pass {getattr(each, '__name__', each)}"):
                 each(network)
         return network

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from firesteel import extras
+from firesteel.arguments import positive
 from firesteel.errors import DataError, Error, FileError, InputError, LimitError, OptionError
 from firesteel.format.image_input import ImageInput
 from firesteel.format.manifest import PictureSpec
 from firesteel.format.pictures import MAX_SIDE
 from firesteel.pipeline.pool import Pool
-from firesteel.runtime.engine import positive
 from firesteel.runtime.pictures import Picture
 
 MAX_PIXELS = 250_000_000

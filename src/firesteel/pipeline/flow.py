@@ -11,6 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from firesteel.arguments import positive
 from firesteel.errors import Error, FileError, InputError, OptionError
 from firesteel.format.image_input import check_choice
 from firesteel.pipeline import decoding, inference, resizing, stages, videos, writing
@@ -19,7 +20,6 @@ from firesteel.pipeline.report import Report
 from firesteel.pipeline.running import Progress, Run
 from firesteel.pipeline.stages import Item, Stage
 from firesteel.runtime import Engine
-from firesteel.runtime.engine import positive
 
 MAX_WORKERS = 256
 _QUEUE = 4

@@ -12,10 +12,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
+from firesteel.arguments import positive
 from firesteel.pipeline.queues import Port, Queue, Stopped
 from firesteel.pipeline.report import Failure, Report
 from firesteel.pipeline.stages import Item, Stage
-from firesteel.runtime.engine import positive
 
 Progress: TypeAlias = Callable[[int, int | None], object]
 """It hears how many items are done, and the total if that is known."""

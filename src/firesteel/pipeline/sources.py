@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from firesteel.arguments import of_type
 from firesteel.errors import FileError, OptionError
 from firesteel.format.pictures import PICTURE_ENDINGS
 from firesteel.pipeline.flow import Flow
@@ -30,7 +31,8 @@ def items(values: Iterable[Any]) -> Flow:
 def files(paths: Paths, endings: Collection[str] = PICTURE_ENDINGS) -> Flow:
     """The path of each file given, and of those under each folder that have one of these endings
     in either case. A folder's are sorted, and hidden ones are left out."""
-    wanted = tuple(x.lower() for x in ([endings] if isinstance(endings, str) else endings))
+    listed = [endings] if isinstance(endings, str) or not isinstance(endings, Iterable) else endings
+    wanted = tuple(of_type("an ending", x, str, "text, such as '.jpg'").lower() for x in listed)
     is_one = isinstance(paths, str) or not isinstance(paths, Iterable)
     given = list(map(_path, [paths] if is_one else paths))  # type: ignore[arg-type]
     if is_one and not given[0].exists():

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from firesteel.arguments import of_type
 from firesteel.errors import DataError, Error, FileError
 from firesteel.format.pictures import FORMATS
 from firesteel.pipeline import decoding, resizing, writing
@@ -30,6 +31,7 @@ _MATRICES = {_BT709: "bt709", 9: "bt2020", 10: "bt2020"}
 
 def from_frame(frame: Any, matrix: str | None = None) -> Picture:
     """A PyAV frame, upright, with the matrix and range that it is tagged with."""
+    of_type("the frame", frame, decoding.library("av").VideoFrame, "a frame of PyAV's")
     is_full = frame.color_range == _FULL or frame.format.name.startswith("yuvj")
     matrix, turn = matrix or _MATRICES.get(frame.colorspace, "bt601"), _turn(frame)
     if frame.format.name not in _IN_PLACE:
@@ -91,7 +93,7 @@ def frame_rate(path: str | os.PathLike[str]) -> Fraction:
         with _stream(path, decoding.MAX_PIXELS) as stream:
             return stream.guessed_rate or stream.average_rate or Fraction(25)
     except Error as error:
-        raise type(error)(f"cannot read {os.fspath(path)!r}: {error}") from error
+        raise type(error)(f"cannot read {str(path)!r}: {error}") from error
 
 
 def written(port: Port, path: Path, rate: Fraction, codec: str | None) -> Items:

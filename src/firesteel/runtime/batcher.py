@@ -12,11 +12,12 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, SupportsFloat
+from typing import Any
 
+from firesteel.arguments import of_type, positive, seconds
 from firesteel.errors import Error, OptionError
 from firesteel.runtime import cores, streams, tracing
-from firesteel.runtime.engine import Engine, Outputs, positive
+from firesteel.runtime.engine import Engine, Outputs
 from firesteel.runtime.futures import Condition, Future, abandon
 from firesteel.runtime.rows import Axes, Layout, Rows
 
@@ -82,15 +83,14 @@ class Batcher:
             raise OptionError("a batcher's engines must all have the same inputs and outputs")
         self._adapts = timeout is None
         timeout = _DEFAULT_TIMEOUT if timeout is None else timeout
-        if not (isinstance(timeout, SupportsFloat) and 0 <= float(timeout) < threading.TIMEOUT_MAX):
-            raise OptionError(f"timeout must be a finite number of seconds, not {timeout!r}")
+        self.timeout = seconds("timeout", timeout, 0, threading.TIMEOUT_MAX - 1)
         manifest = self.engines[0].image.manifest
         self._layout = layout = Layout(manifest, input_axes or {}, output_axes or {}, independent)
-        self.independent, self.timeout = layout.is_independent, float(timeout)
+        self.independent = layout.is_independent
         usual = max(_DEFAULT_BATCH, layout.least)
         wanted = usual if max_batch is None else positive("max_batch", max_batch)
         self.max_batch = int(min(wanted, layout.most))
-        self._on_batch = on_batch
+        self._on_batch = of_type("on_batch", on_batch, Callable | None, "a function")
         self._reset()
         _batchers.add(self)
 

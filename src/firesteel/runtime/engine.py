@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from firesteel.errors import Error, OptionError
+from firesteel.arguments import of_type, positive
+from firesteel.errors import Error
 from firesteel.format import abi, container
 from firesteel.format.container import Image
 from firesteel.format.manifest import Program, TensorSpec
@@ -54,13 +54,6 @@ def load(
         )
         engine._placed()
     return engine
-
-
-def positive(name: str, value: Any, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
-        rule = "a positive integer" if most == 2**63 - 1 else f"an integer from 1 to {most}"
-        raise OptionError(f"{name} must be {rule}, not {value!r}")
-    return int(value)
 
 
 class Engine:
@@ -231,7 +224,7 @@ class Engine:
 
     def missing_weights(self, update: Iterable[str]) -> list[str]:
         """The weights that an update leaves out, and that would keep their values."""
-        given = set(update)
+        given = set(of_type("the update", update, Iterable, "weights by name, or their names"))
         return [name for name in self.weights if name not in given]
 
     def refit(self, weights: Any) -> None:

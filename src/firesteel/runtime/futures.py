@@ -6,8 +6,10 @@ import concurrent.futures
 import operator
 import threading
 from collections.abc import Callable, Generator
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from firesteel.arguments import of_type
 from firesteel.errors import OptionError
 from firesteel.format.abi import Run
 
@@ -41,6 +43,8 @@ class Future(concurrent.futures.Future[_T]):
 
     def result(self, timeout: float | None = None) -> _T:
         """With no timeout, the caller does the work if it is next, which saves two thread wakes."""
+        if timeout is not None:
+            of_type("timeout", timeout, Real, "a number of seconds")
         if (stream := self._stream) is not None and not self._is_running:
             if stream.is_running_here() and not self.done():
                 raise OptionError("a stream's own callback cannot wait for that stream")

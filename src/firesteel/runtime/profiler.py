@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from firesteel.arguments import of_type
 from firesteel.errors import OptionError
 from firesteel.format import abi, container
 from firesteel.format.abi import Run
@@ -72,7 +74,7 @@ class Profiler:
     """
 
     def __init__(self, max_events: int = 1_000_000) -> None:
-        self._room, self.dropped_events = max_events, 0
+        self._room, self.dropped_events = of_type("max_events", max_events, Real, "a number"), 0
         self._lock = threading.Lock()
         self._records: dict[int, _Record] = {}
         self._calls: list[_Span] = []
@@ -88,7 +90,7 @@ class Profiler:
         tracing.profiler = None
 
     def _admit(self, events: int) -> int:
-        taken = max(min(events, self._room), 0)
+        taken = int(max(min(events, self._room), 0))
         self._room -= taken
         self.dropped_events += events - taken
         return taken

@@ -19,6 +19,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 import firesteel as fs
+from firesteel.arguments import of_type
 from firesteel.runtime.engine import Outputs
 from firesteel.serve import protocol, tensors
 from firesteel.serve.bodies import RETRY, Bodies
@@ -208,6 +209,9 @@ async def _refusal(request: Request, refusal: Any) -> Response:
 
 def application(engines: Mapping[str, fs.Engine], settings: Settings | None = None) -> Starlette:
     """An ASGI application that serves these engines by name. No request can load another."""
+    for name, engine in of_type("engines", engines, Mapping, "a dict of engines by name").items():
+        of_type(f"model {name!r}", engine, fs.Engine, "an engine, as from fs.load")
+    of_type("settings", settings, Settings | None, "a Settings")
     serve = _Endpoints(engines, settings or Settings())
     routes = []
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from firesteel.errors import OptionError
-from firesteel.runtime.engine import positive
+from firesteel.arguments import positive, seconds
 
 _PENDING_BYTES = 1 << 30
 _LONGEST = 1_000_000  # Linux takes a socket's timeout as 32 bits of milliseconds.
@@ -31,10 +30,10 @@ class Settings:
             positive("max_batch", self.max_batch)
         for name in ("max_body", "max_answer", "max_queue"):
             positive(name, getattr(self, name))
-        for name in ("batch_delay", "timeout", "client_timeout", "stop_timeout"):
-            least = 0.001 if name in ("timeout", "client_timeout") else 0
-            if not least <= (seconds := getattr(self, name) or 0) <= _LONGEST:
-                raise OptionError(f"{name} must be {least} to {_LONGEST} seconds, not {seconds!r}")
+        if self.batch_delay is not None:
+            seconds("batch_delay", self.batch_delay, 0, _LONGEST)
+        for name, least in ("timeout", 0.001), ("client_timeout", 0.001), ("stop_timeout", 0):
+            seconds(name, getattr(self, name), least, _LONGEST)
 
     @property
     def max_pending_bytes(self) -> int:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import enum
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, NoReturn, TypeAlias
 
 import firesteel as fs
+from firesteel.arguments import of_type
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -120,12 +121,14 @@ def choose_providers(
     providers: Providers | None, options: Sequence[Mapping[str, Any]] | None
 ) -> tuple[dict[str, dict[str, str]], fs.Device]:
     """The providers that can be had, best first and with their options, and the first's device."""
-    listed = list(providers or ())
+    listed = list(of_type("providers", providers, Iterable | None, "a list") or ())
+    of_type("provider_options", options, Sequence | None, "a list")
     is_paired = options is None or len(options) == len(listed)
     if isinstance(providers, str) or not is_paired:
         raise fs.OptionError("providers must be a list, and provider_options one of that length")
     chosen: dict[str, dict[str, str]] = {}
     for entry, paired in zip(listed, options or [{}] * len(listed), strict=True):
+        of_type("a provider", entry, str | tuple | list, "a name, or a name and its options")
         name, settings = (entry, paired) if isinstance(entry, str) else entry
         if name == CPU or name in get_available_providers():
             chosen.setdefault(name, {str(key): str(value) for key, value in settings.items()})

@@ -56,7 +56,7 @@ class Staging:
         reachable: list[int] = []
         for n, x in enumerate(tensors := (*inputs, *results)):
             addresses.append(0)
-            if type(x) is not Buffer:
+            if not isinstance(x, Buffer):
                 if x is not None:
                     (reachable if self._is_pinned(x) else far).append(n)
             elif x.address % VECTOR_BYTES or not x.nbytes:
@@ -94,7 +94,7 @@ class Staging:
         stream, sent, filled = channel and channel.upload.handle, 0, 0
         try:
             for x, offset in reachable:
-                if type(x) is Buffer:
+                if isinstance(x, Buffer):
                     copy(device + offset, x.address, x.nbytes)
                 else:
                     copy(device + offset, native.address_of(x), x.nbytes, stream)
@@ -131,7 +131,7 @@ class Staging:
         channel, device, copy = self.channel, self._device.address, self.gpu.copy
         far, reachable, stream = self._far_results, self._reachable_results, None
         for x, offset in reachable:
-            if type(x) is Buffer:
+            if isinstance(x, Buffer):
                 copy(x.address, device + offset, x.nbytes)
         if channel:
             self._last = self.computed
@@ -139,7 +139,7 @@ class Staging:
             if far or _has_arrays(reachable):
                 self.computed.hold_back(stream := channel.download.handle)
         for x, offset in reachable:
-            if type(x) is not Buffer:
+            if not isinstance(x, Buffer):
                 copy(native.address_of(x), device + offset, x.nbytes, stream)
         if far:
             (_, start), (x, offset) = far[0], far[-1]
@@ -166,7 +166,7 @@ class Staging:
 
 
 def _has_arrays(staged: _Staged) -> bool:
-    return bool(staged) and any(type(x) is not Buffer for x, _ in staged)
+    return bool(staged) and any(not isinstance(x, Buffer) for x, _ in staged)
 
 
 def _move_part(destination: int, source: int, size: int, *_owners: object) -> None:
