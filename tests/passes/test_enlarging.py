@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+import firesteel as fs
 from firesteel import graph, ops, passes
 from firesteel.graph.products import Conv
 from firesteel.ops import Window
 from firesteel.ops import resize as resizing
-from tests import graphs
+from tests import graphs, onnx_models
 
 
 def enlarged(x, like, mode):
@@ -59,6 +60,7 @@ def test_free_sides():
         lambda x, big: ops.flip(x, 1),
         lambda x, big: x * ops.constant(graphs.random(16, 1, 1)),
         lambda x, big: x * x,
+        lambda x, big: x * big[:, :1],
         lambda x, big: x + 1,
         lambda x, big: x + big,
         lambda x, big: ops.maximum(x, 0),
@@ -70,3 +72,14 @@ def test_what_does_not_commute_stays(between, mode):
         lambda x, big: mixed(between(enlarged(x, big, mode), big)), (1, 16, 3, 4), (1, 16, 6, 8)
     )
     assert channels_read(traced) == [(16, 6, 8)]
+
+
+def test_the_resize_keeps_its_name():
+    text = """neck(float[1, 16, 4, 4] x) => (float[1, 8, 8, 8] y) {
+        [enlarge] large = Resize<mode = "linear">(x, , scales)
+        [mix] y = Conv(large, w)
+    }"""
+    model = onnx_models.parse(text, scales=np.float32([1, 1, 2, 2]), w=graphs.random(8, 16, 1, 1))
+    x = {"x": graphs.random(1, 16, 4, 4)}
+    (y,) = fs.build(model, precision="int16", layers={"enlarge": "fp32"}).run(x).values()
+    graphs.assert_same(y, *onnx_models.evaluate(model, x), 1e-3)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import firesteel as fs
-from firesteel import graph, ops, passes
+from firesteel import graph, ops, passes, symbolic
 from firesteel.graph.products import Conv, MatMul
 from firesteel.ops import Window
-from tests import graphs
+from tests import graphs, onnx_models
 
 SPECIAL = np.array([0.0, -0.0, 1.5, -2.0, np.inf, -np.inf, np.nan, 1e-40], np.float32)
 W = ops.constant(graphs.random(4, 3, 3, 3))
@@ -132,6 +132,12 @@ def test_long_reductions_are_split():
     assert remaining(ops.reduce_max, -abs(graphs.random(100_001))) == ["Pad", "Reduce", "Reduce"]
 
 
+def test_a_reduction_that_starts_at_a_free_batch_is_split():
+    batch = symbolic.symbol("batch", hint=1)
+    optimized = passes.optimize(graphs.trace(ops.reduce_sum, (batch, 100, 100)))
+    assert [node.primitive.axes for node in optimized.nodes] == [(2,), (0, 1)]
+
+
 def test_unsafe_math_is_opt_in():
     traced = graphs.trace(lambda x: (x * 0 + x) / 3, (3,))
     assert graphs.primitives(passes.optimize(traced)) == ["mul", "add", "div"]
@@ -187,11 +193,30 @@ def test_a_pad_before_a_transposition(batch, before, nodes):
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 3, 2, 0)])
 @pytest.mark.parametrize(("summed", "is_first"), [((2, 3), True), ((2,), False), ((1, 2), False)])
-def test_a_sum_of_a_pointwise_convolution(order, summed, is_first):
+def test_a_mean_of_a_pointwise_convolution(order, summed, is_first):
     def body(x):
         y = graph.emit(Conv((Window(1),) * 2), x, W[:, :, :1, :1]) + by_channel(1)
-        return ops.reduce_sum(ops.transpose(y, order), [order.index(axis) for axis in summed])
+        return ops.mean(ops.transpose(y, order), [order.index(axis) for axis in summed])
 
     x = graphs.random(2, 3, 5, 5)
     x[0, 1, 2, 2] = np.inf
     assert (remaining(body, x)[0] == "Reduce") == is_first
+
+
+GATED = """gated(float[1, 3, h, 64] x) => (float[1, 4, h, 64] z) {
+    [mix] y = Conv(x, w)
+    [pool] mean = GlobalAveragePool(y)
+    gate = Sigmoid(mean)
+    z = Mul(y, gate)
+}"""
+
+
+@pytest.mark.parametrize("height", [1, 64, "h"])
+def test_a_mean_taken_first_fits_16_bits_and_keeps_its_layer(height):
+    model = onnx_models.parse(GATED, w=graphs.random(4, 3, 1, 1))
+    network = fs.read(model, shapes={"x": (1, 3, height, 64)})
+    optimized = passes.optimize(network.graph)
+    assert [n.source.name for n in optimized.nodes if isinstance(n.primitive, Conv)] == ["mix"] * 2
+    x = graphs.random(1, 3, 64 if height == "h" else height, 64) + 20
+    (z,) = fs.build(network, precision="all-fp16").run([x]).values()
+    graphs.assert_same(z, *onnx_models.evaluate(model, {"x": x}), 1e-2)

@@ -4,11 +4,19 @@ import math
 from dataclasses import replace
 
 from firesteel import dtypes, ops, symbolic
-from firesteel.graph import Primitive, Value, emit, layer
+from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.primitives import Map, Pad, Reduce, View
 from firesteel.graph.products import Conv, MatMul, Window
 from firesteel.graph.rewriting import is_shared
-from firesteel.passes.matching import applied, assume_below, uniform, untransposed, unviewed
+from firesteel.passes.matching import (
+    applied,
+    assume_below,
+    is_size,
+    redone,
+    uniform,
+    untransposed,
+    unviewed,
+)
 
 
 def fold_padding(primitive: Primitive, *inputs: Value) -> Value | None:
@@ -28,28 +36,32 @@ def fold_padding(primitive: Primitive, *inputs: Value) -> Value | None:
 
 
 def pool_first(primitive: Primitive, *inputs: Value) -> Value | None:
-    """The sum over a picture of a 1x1 convolution is the convolution of its input's sum.
+    """The mean over a picture of a 1x1 convolution is the convolution of its input's mean.
 
     A squeeze-and-excite gate then need not wait for the convolution, and becomes its epilogue.
+    A sum stays as it is, since a product in 16 bits could not take it.
     """
-    if not isinstance(primitive, Reduce) or primitive.function != "add":
+    if primitive != Map("div", dtypes.FLOAT32):
         return None
-    y, order = untransposed(inputs[0])
+    sums, count = inputs
+    total = unviewed(sums)
+    if not isinstance(reduce := total.primitive, Reduce) or reduce.function != "add":
+        return None
+    y, order = untransposed(total.operands[0])
     product, added = applied(y, "add") or (y, None)
-    conv, space = product.primitive, range(2, y.rank)
-    if not is_pointwise(conv, *product.operands) or sorted(order[a] for a in primitive.axes) != [
-        *space
-    ]:
+    space = [axis for axis in range(2, y.rank) if y.shape[axis] != 1]
+    is_mean = sorted(order[axis] for axis in reduce.axes) == space
+    is_mean = is_mean and is_size(count, symbolic.product(y.shape[2:]))
+    if not is_mean or not is_pointwise(product.primitive, *product.operands):
         return None
     (x, w), bias = product.operands, None if added is None else _by_channel(added, product)
     is_wider = symbolic.hint(x.shape[1]) > symbolic.hint(y.shape[1])
-    if (bias is None) != (added is None) or (is_wider and is_shared(inputs[0])):
+    if (bias is None) != (added is None) or (is_wider and is_shared(total.operands[0])):
         return None
-    assert conv is not None
-    pooled = emit(conv, ops.reduce_sum(x, space, keepdims=True), w)
-    if bias is not None:
-        pooled = pooled + _spread(bias, pooled) * symbolic.product(x.shape[2:])
-    return ops.squeeze(ops.transpose(pooled, order), primitive.axes)
+    pooled = redone(product, ops.mean(x, space, keepdims=True), w)
+    pooled = pooled if bias is None else pooled + _spread(bias, pooled)
+    means = ops.squeeze(ops.transpose(pooled, order), reduce.axes)
+    return means if sums is total else redone(sums, means)
 
 
 def is_pointwise(primitive: Primitive | None, *inputs: Value) -> bool:
@@ -78,7 +90,6 @@ def fold_scales(primitive: Primitive, *inputs: Value) -> Value | None:
 
 
 def _scaled(product: Value, bias: Value | None, scale: Value) -> Value | None:
-    assert product.node is not None
     x, w = product.operands
     by_filter = ops.reshape(scale, (-1, *[1] * (w.rank - 1))) if _is_conv(product) else scale
     # An infinite weight times an input of zero would make a NaN that the model does not.
@@ -86,8 +97,7 @@ def _scaled(product: Value, bias: Value | None, scale: Value) -> Value | None:
     shift = None if bias is None else assume_below(bias * scale, math.inf)
     if weights is None or (shift is None) != (bias is None):
         return None
-    with layer(product.node.source):
-        result = emit(product.node.primitive, x, weights)
+    result = redone(product, x, weights)
     return result if shift is None else result + _spread(shift, product)
 
 

@@ -11,9 +11,9 @@ from itertools import accumulate
 
 from firesteel import ops, symbolic
 from firesteel.graph import Primitive, Value, emit
-from firesteel.graph.primitives import Concat, Gather, View
+from firesteel.graph.primitives import Concat, Gather, Iota, Map, Reduce, Table, View
 from firesteel.passes.convolutions import is_pointwise
-from firesteel.passes.matching import applied, formula
+from firesteel.passes.matching import applied, formula, redone
 from firesteel.symbolic import Dim
 
 # It takes this many channels, and this many times the pixels, to pay for one more kernel.
@@ -69,7 +69,7 @@ def _linear_operands(x: Value) -> tuple[Value, ...]:
         else:
             keeps = formula(picks.pop(1), axes) == axes[1] and all(map(_ignores_channel, picks))
         return (source,) if keeps else ()
-    if (factors := applied(x, "mul")) and _ignores_channel(factors[1]):
+    if (factors := applied(x, "mul")) and _is_weight(factors[1]):
         return factors[:1]
     # A resize sums its taps. Any other sum, such as a residual, is where the search ends.
     terms = applied(x, "add")
@@ -78,6 +78,15 @@ def _linear_operands(x: Value) -> tuple[Value, ...]:
 
 def _is_tap(x: Value) -> bool:
     return any(isinstance(factor.primitive, Gather) for factor in applied(x, "mul"))
+
+
+def _is_weight(x: Value) -> bool:
+    """Whether it follows from sizes alone, as a tap's weight does. A gate from data could be
+    infinite, and would then turn a sum of both signs into NaN only before the mixing."""
+    level = {x} if _ignores_channel(x) else None
+    while level and all(isinstance(y.primitive, Iota | Map | Reduce | Table | View) for y in level):
+        level = {below for y in level for below in y.operands if below.data is None}
+    return level == set()
 
 
 def _ignores_channel(x: Value) -> bool:
@@ -99,9 +108,6 @@ def _enlarged_like(x: Value, done: dict[Value, Value], channels: Dim) -> Value:
             assert isinstance(y.primitive, View)
             return ops.view(y.operands[0], shape, y.primitive.index)
 
-        assert x.primitive is not None
-        primitive = x.primitive
-        if isinstance(primitive, View):
-            primitive = View(shape, primitive.at(axes))
-        done[x] = emit(primitive, *map(operand, x.operands))
+        view = View(shape, x.primitive.at(axes)) if isinstance(x.primitive, View) else None
+        done[x] = redone(x, *map(operand, x.operands), primitive=view)
     return done[x]

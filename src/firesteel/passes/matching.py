@@ -1,4 +1,4 @@
-"""Questions that rules ask about values."""
+"""What rules share: questions about values, and ways to remake them."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from firesteel import ops, symbolic
 from firesteel.errors import DataError
-from firesteel.graph import Value, builder, emit, folding
-from firesteel.graph.primitives import Check, Iota, Map, View
+from firesteel.graph import Primitive, Value, builder, emit, folding
+from firesteel.graph.primitives import Check, Iota, Map, Table, View
 from firesteel.symbolic import Dim, Shape
 
 
@@ -42,11 +42,27 @@ def uniform(value: Value) -> Any:
     return data.flat[0] if data is not None and data.size == 1 and is_fixed else None
 
 
+def is_size(value: Value, size: Dim) -> bool:
+    """Whether every element of a float tensor is this size."""
+    if isinstance(size, int):
+        return bool(uniform(value) == size)
+    tables = (x.primitive for x in applied(unviewed(value), "cast"))
+    return any(isinstance(table, Table) and table.entries == (size,) for table in tables)
+
+
 def formula(value: Value, position: Shape) -> Dim | None:
     """An element as an expression of its position, if it is one."""
     if isinstance(value.primitive, View):
         return formula(value.operands[0], value.primitive.at(position))
     return value.primitive.at(position) if isinstance(value.primitive, Iota) else None
+
+
+def redone(value: Value, *operands: Value, primitive: Primitive | None = None) -> Value:
+    """The node of `value` on other operands. It stays in its own layer, whose name profiles show
+    and precisions go by."""
+    assert value.node is not None
+    with builder.layer(value.node.source):
+        return emit(primitive or value.node.primitive, *operands)
 
 
 def assume_below(weights: Value, limit: float) -> Value | None:

@@ -17,8 +17,11 @@ def split(primitive: Primitive, *inputs: Value) -> Value | None:
     length = symbolic.product(x.shape[axis] for axis in primitive.axes)
     others = [n for axis, n in enumerate(x.shape) if axis not in primitive.axes]
     longest = _LONG_ROW if symbolic.hint(symbolic.product(others)) > _MANY_ROWS else _BLOCK
-    if rest and symbolic.hint(length) > longest and symbolic.hint(x.shape[first]) > 1:
-        return emit(Reduce(function, (first,)), emit(Reduce(function, tuple(rest)), x))
+    # The second step takes the leading axes up to a long one: a free batch alone is often 1.
+    axes = primitive.axes
+    cut = next((n for n, axis in enumerate(axes[:-1], 1) if symbolic.hint(x.shape[axis]) > 1), 0)
+    if cut and symbolic.hint(length) > longest:
+        return emit(Reduce(function, axes[:cut]), emit(Reduce(function, axes[cut:]), x))
     is_alone = (
         all(isinstance(n, int) for n in others)
         and symbolic.hint(symbolic.product(others)) <= _FEW_ROWS
