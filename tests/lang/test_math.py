@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+import firesteel as fs
 from firesteel import lang, ops
 from tests import graphs
 
@@ -108,3 +109,11 @@ def test_saturation_is_exact(function):
     (y,) = graphs.build(graphs.trace(function, ("n",))).run(X).values()
     assert np.nanmax(np.abs(y)) == 1
     np.testing.assert_array_equal(y[np.abs(X) > 10], np.sign(X[np.abs(X) > 10]))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("sigmoid", "float64"), ("erf", "float64"), ("exp", "int32")]
+)
+def test_another_type_is_refused(name, dtype):
+    with pytest.raises(fs.KernelError, match=f"{name} takes float32.*, not {dtype}"):
+        getattr(lang.math, name)(lang.number(1, dtype))

@@ -42,6 +42,14 @@ def test_a_neck(mode, filters):
     graphs.agree(traced, graphs.build(traced), *inputs)
 
 
+def test_a_mean_of_the_result_does_not_keep_the_large_input():
+    def gated(x, big):
+        y = mixed(enlarged(x, big, "linear"))
+        return y * ops.mean(y, (2, 3), True)
+
+    assert channels_read(graphs.trace(gated, (1, 16, 3, 4), (1, 16, 6, 8))) == [(16, 3, 4)]
+
+
 def test_free_sides():
     def double(x):
         axes = {n: resizing.to_size(x.shape[n], 2 * x.shape[n]) for n in (2, 3)}
@@ -74,12 +82,17 @@ def test_what_does_not_commute_stays(between, mode):
     assert channels_read(traced) == [(16, 6, 8)]
 
 
-def test_the_resize_keeps_its_name():
-    text = """neck(float[1, 16, 4, 4] x) => (float[1, 8, 8, 8] y) {
+def test_each_layer_can_still_be_named():
+    text = """neck(float[1, 16, 4, 4] x, float[1, 3, 8, 8] other) => (float[1, 8, 8, 8] y) {
         [enlarge] large = Resize<mode = "linear">(x, , scales)
-        [mix] y = Conv(large, w)
+        [join] both = Concat<axis = 1>(large, other)
+        [mix] y = Conv(both, w)
     }"""
-    model = onnx_models.parse(text, scales=np.float32([1, 1, 2, 2]), w=graphs.random(8, 16, 1, 1))
-    x = {"x": graphs.random(1, 16, 4, 4)}
-    (y,) = fs.build(model, precision="int16", layers={"enlarge": "fp32"}).run(x).values()
+    model = onnx_models.parse(text, scales=np.float32([1, 1, 2, 2]), w=graphs.random(8, 19, 1, 1))
+    x = {"x": graphs.random(1, 16, 4, 4), "other": graphs.random(1, 3, 8, 8)}
+    (y,) = (
+        fs.build(model, precision="int16", layers={"enlarge": "fp32", "join": "fp32"})
+        .run(x)
+        .values()
+    )
     graphs.assert_same(y, *onnx_models.evaluate(model, x), 1e-3)

@@ -211,7 +211,7 @@ GATED = """gated(float[1, 3, h, 64] x) => (float[1, 4, h, 64] z) {
 }"""
 
 
-@pytest.mark.parametrize("height", [1, 64, "h"])
+@pytest.mark.parametrize("height", [1, 60, "h"])
 def test_a_mean_taken_first_fits_16_bits_and_keeps_its_layer(height):
     model = onnx_models.parse(GATED, w=graphs.random(4, 3, 1, 1))
     network = fs.read(model, shapes={"x": (1, 3, height, 64)})

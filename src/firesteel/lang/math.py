@@ -5,11 +5,13 @@ the C library gives.
 The coefficients are minimax fits of the relative error, on the interval stated.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from firesteel.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from firesteel.errors import KernelError
 from firesteel.lang.control import call
 from firesteel.lang.parser import kernel
 from firesteel.lang.values import (
@@ -26,6 +28,8 @@ from firesteel.lang.values import (
     unary,
     vector,
 )
+
+_Function = Callable[..., Number]
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,22 @@ _PI = (3.1415926218032837, 3.178650954705639e-08)
 _SIN_LIMIT = 2.0**24
 
 
+def _takes(*types: DType) -> Callable[[_Function], _Function]:
+    """In any other type, a function's constants would give wrong or rough results."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def checked(x: Number, *others: Number, **named: Number) -> Number:
+            if x.dtype not in types:
+                names = " or ".join(dtype.name for dtype in types)
+                raise KernelError(f"{function.__name__} takes {names}, not {x.dtype}: cast it")
+            return function(x, *others, **named)
+
+        return checked
+
+    return decorate
+
+
 def polynomial(x: Number, coefficients: Sequence[float]) -> Number:
     """Horner's rule, for coefficients from the constant one up."""
     total = number(coefficients[-1], x.dtype)
@@ -123,6 +143,7 @@ def _any_beyond(x: Number, limit: float) -> Number:
     return any_lane(sizes > bitcast(number(limit, x.dtype), integer))
 
 
+@_takes(FLOAT32, FLOAT64)
 @kernel
 def exp(x: Number) -> Number:
     """Within 1.5 ULP, through the subnormal results too."""
@@ -153,6 +174,7 @@ def _with_sign_of(x: Number, magnitude: Number) -> Number:
     return bitcast(bitcast(magnitude, integer) | bitcast(x, integer) & sign, x.dtype)
 
 
+@_takes(FLOAT32)
 def erf(x: Number) -> Number:
     """Within 3.5 ULP, and closest in the tails, which GELU subtracts from 1. It reaches 1."""
     size = minimum(abs(x), 3.95)
@@ -163,6 +185,7 @@ def erf(x: Number) -> Number:
     return _with_sign_of(x, fma(-v, v, v + v))
 
 
+@_takes(FLOAT32, FLOAT64)
 def tanh(x: Number) -> Number:
     """Within 2.5 ULP. It reaches 1, and never passes it."""
     form, size = _FORMATS[x.dtype], minimum(abs(x), 20.0)
@@ -178,6 +201,7 @@ def tanh(x: Number) -> Number:
     return _with_sign_of(x, result)
 
 
+@_takes(FLOAT32)
 def sigmoid(x: Number) -> Number:
     """Within 2.5 ULP, and zero below -88. Its one division serves the exponential too, as
     `exp(-r) = (a - r) / (a + r)` where `a = r * coth(r / 2)`."""
@@ -188,6 +212,7 @@ def sigmoid(x: Number) -> Number:
     return (a + r) / fma(power, a - r, a + r)
 
 
+@_takes(FLOAT32)
 @kernel
 def fmod(x: Number, y: Number) -> Number:
     """Exact: in float64, a quotient this small cannot round to the next integer."""
@@ -205,6 +230,7 @@ def _near_one(bits: Number) -> tuple[Number, Number]:
     return bitcast(bits - (exponent << 23), FLOAT32), exponent
 
 
+@_takes(FLOAT32)
 def log(x: Number) -> Number:
     """Within 2.5 ULP."""
     is_subnormal = x < 2.0**-126
@@ -217,6 +243,7 @@ def log(x: Number) -> Number:
     return select(x <= 0.0, select(x == 0.0, -math.inf, math.nan), result)
 
 
+@_takes(FLOAT32)
 @kernel
 def pow(x: Number, y: Number) -> Number:
     """Within 1.5 ULP. The exponent magnifies the logarithm's error, so that is in float64."""
@@ -243,12 +270,14 @@ def _arc(x: Number) -> tuple[Number, Number]:
     return is_small, fma(sine * square, polynomial(square, _ASIN), sine)
 
 
+@_takes(FLOAT32)
 def asin(x: Number) -> Number:
     """Within 3 ULP."""
     is_small, angle = _arc(x)
     return _with_sign_of(x, abs(select(is_small, angle, math.pi / 2 - angle)))
 
 
+@_takes(FLOAT32)
 def acos(x: Number) -> Number:
     """Within 2 ULP."""
     is_small, angle = _arc(x)
@@ -256,6 +285,7 @@ def acos(x: Number) -> Number:
     return select(is_small, math.pi / 2 - _with_sign_of(x, angle), large)
 
 
+@_takes(FLOAT32)
 def atan(x: Number) -> Number:
     """Within 2.5 ULP."""
     is_large = abs(x) > 1.0
@@ -278,11 +308,13 @@ def _sine(x: Number, name: str, phase: float) -> Number:
     return result
 
 
+@_takes(FLOAT32)
 def sin(x: Number) -> Number:
     """Within 3.5 ULP."""
     return _sine(x, "sin", 0.0)
 
 
+@_takes(FLOAT32)
 def cos(x: Number) -> Number:
     """Within 3.5 ULP."""
     return _sine(x, "cos", 0.5)

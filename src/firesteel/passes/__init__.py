@@ -15,7 +15,6 @@ def _local(rule: Rule) -> Callable[[Graph], Rule]:
 # Each makes its rule after a look at the graph. The rules of one round share one walk over it.
 _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {
-        "pool-first": _local(convolutions.pool_first),  # Before its division becomes a product.
         "unsafe-math": _local(algebra.unsafe_math),
         "identities": _local(algebra.identities),
         "powers": _local(algebra.powers),
@@ -24,7 +23,7 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
         "fold-scales": _local(convolutions.fold_scales),
     },
     {"merge-factors": scaling.merge_factors},
-    {"mix-first": _local(enlarging.mix_first)},
+    {"mix-first": _local(enlarging.mix_first), "pool-first": _local(convolutions.pool_first)},
     {"unread-rows": rows.only_those_read},
     {"attention": _local(attention.fuse)},
     {"split-reductions": _local(reductions.split)},

@@ -3,20 +3,22 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Primitive, Value, emit
-from firesteel.graph.primitives import Map, Pad, Reduce, View
+from firesteel.graph.primitives import Map, Pad, Reduce, Table, View
 from firesteel.graph.products import Conv, MatMul, Window
 from firesteel.graph.rewriting import is_shared
 from firesteel.passes.matching import (
     applied,
     assume_below,
-    is_size,
     redone,
     uniform,
     untransposed,
     unviewed,
 )
+from firesteel.symbolic import Dim
 
 
 def fold_padding(primitive: Primitive, *inputs: Value) -> Value | None:
@@ -41,18 +43,20 @@ def pool_first(primitive: Primitive, *inputs: Value) -> Value | None:
     A squeeze-and-excite gate then need not wait for the convolution, and becomes its epilogue.
     A sum stays as it is, since a product in 16 bits could not take it.
     """
-    if primitive != Map("div", dtypes.FLOAT32):
+    if not isinstance(primitive, Map) or primitive.function not in ("div", "mul"):
         return None
-    sums, count = inputs
+    sums, scale = inputs
     total = unviewed(sums)
     if not isinstance(reduce := total.primitive, Reduce) or reduce.function != "add":
         return None
     y, order = untransposed(total.operands[0])
     product, added = applied(y, "add") or (y, None)
     space = [axis for axis in range(2, y.rank) if y.shape[axis] != 1]
-    is_mean = sorted(order[axis] for axis in reduce.axes) == space
-    is_mean = is_mean and is_size(count, symbolic.product(y.shape[2:]))
-    if not is_mean or not is_pointwise(product.primitive, *product.operands):
+    if not (
+        is_pointwise(product.primitive, *product.operands)
+        and sorted(order[axis] for axis in reduce.axes) == space
+        and _divides_by(primitive.function, scale, symbolic.product(y.shape[2:]))
+    ):
         return None
     (x, w), bias = product.operands, None if added is None else _by_channel(added, product)
     is_wider = symbolic.hint(x.shape[1]) > symbolic.hint(y.shape[1])
@@ -62,6 +66,14 @@ def pool_first(primitive: Primitive, *inputs: Value) -> Value | None:
     pooled = pooled if bias is None else pooled + _spread(bias, pooled)
     means = ops.squeeze(ops.transpose(pooled, order), reduce.axes)
     return means if sums is total else redone(sums, means)
+
+
+def _divides_by(function: str, operand: Value, size: Dim) -> bool:
+    """Earlier passes may have turned a division by a fixed size into a product."""
+    if isinstance(size, int):
+        return size > 0 and uniform(operand) == np.float32(size if function == "div" else 1 / size)
+    tables = (x.primitive for x in applied(unviewed(operand), "cast") if function == "div")
+    return any(isinstance(table, Table) and table.entries == (size,) for table in tables)
 
 
 def is_pointwise(primitive: Primitive | None, *inputs: Value) -> bool:

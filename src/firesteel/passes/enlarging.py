@@ -10,7 +10,7 @@ from __future__ import annotations
 from itertools import accumulate
 
 from firesteel import ops, symbolic
-from firesteel.graph import Primitive, Value, emit
+from firesteel.graph import Primitive, Value, emit, layer
 from firesteel.graph.primitives import Concat, Gather, Iota, Map, Reduce, Table, View
 from firesteel.passes.convolutions import is_pointwise
 from firesteel.passes.matching import applied, formula, redone
@@ -41,7 +41,9 @@ def mix_first(primitive: Primitive, *inputs: Value) -> Value | None:
     if rest := [n for n, source in enumerate(sources) if source is None]:
         joined = (ops.concat([each[n] for n in rest], 1) for each in (parts, filters))
         results.append(emit(primitive, *joined))
-    return sum(results[1:], results[0])
+    assert x.node is not None
+    with layer(x.node.source):  # The sum stands for the concatenation.
+        return sum(results[1:], results[0])
 
 
 def _small_source(x: Value) -> Value | None:

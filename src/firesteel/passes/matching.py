@@ -7,7 +7,7 @@ import numpy as np
 from firesteel import ops, symbolic
 from firesteel.errors import DataError
 from firesteel.graph import Primitive, Value, builder, emit, folding
-from firesteel.graph.primitives import Check, Iota, Map, Table, View
+from firesteel.graph.primitives import Check, Iota, Map, View
 from firesteel.symbolic import Dim, Shape
 
 
@@ -40,14 +40,6 @@ def uniform(value: Value) -> Any:
     data = unviewed(value).data
     is_fixed = unviewed(value).recipe is None
     return data.flat[0] if data is not None and data.size == 1 and is_fixed else None
-
-
-def is_size(value: Value, size: Dim) -> bool:
-    """Whether every element of a float tensor is this size."""
-    if isinstance(size, int):
-        return bool(uniform(value) == size)
-    tables = (x.primitive for x in applied(unviewed(value), "cast"))
-    return any(isinstance(table, Table) and table.entries == (size,) for table in tables)
 
 
 def formula(value: Value, position: Shape) -> Dim | None:

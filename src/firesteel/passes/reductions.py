@@ -19,9 +19,9 @@ def split(primitive: Primitive, *inputs: Value) -> Value | None:
     longest = _LONG_ROW if symbolic.hint(symbolic.product(others)) > _MANY_ROWS else _BLOCK
     # The second step takes the leading axes up to a long one: a free batch alone is often 1.
     axes = primitive.axes
-    cut = next((n for n, axis in enumerate(axes[:-1], 1) if symbolic.hint(x.shape[axis]) > 1), 0)
-    if cut and symbolic.hint(length) > longest:
-        return emit(Reduce(function, axes[:cut]), emit(Reduce(function, axes[cut:]), x))
+    lead = next((n for n, axis in enumerate(axes[:-1], 1) if symbolic.hint(x.shape[axis]) > 1), 0)
+    if lead and symbolic.hint(length) > longest:
+        return emit(Reduce(function, axes[:lead]), emit(Reduce(function, axes[lead:]), x))
     is_alone = (
         all(isinstance(n, int) for n in others)
         and symbolic.hint(symbolic.product(others)) <= _FEW_ROWS
