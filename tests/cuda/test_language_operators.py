@@ -10,6 +10,7 @@ from tests.cuda import engines
 from tests.graphs import assert_same, random
 from tests.ops.test_language_operators import real
 from tests.ops.test_paging import Cache
+from tests.schedule.test_in_place import refuses_and_writes_nothing
 
 
 class OnDevice:
@@ -31,9 +32,15 @@ def test_a_paged_cache_is_updated_in_place(gpu, is_real, dtype):
     assert engine.engine.program.updates == ((1, 3), (2, 4))
     for which, tokens in ([0], 35), ([1], 3), ([0, 1], 1), ([1, 0], 1), ([0, 1], 1):
         cache.advance(engine, which, tokens)
-    cache.table[0, 1] = 10
+    cache.table[0, 1], before = 10, [x.numpy().tobytes() for x in engine.held]
     with pytest.raises(fs.errors.DataError, match="has page 10, but the cache has 10 pages"):
         cache.advance(engine, [0], 1)
+    assert [x.numpy().tobytes() for x in engine.held] == before
+
+
+@pytest.mark.parametrize("width", [3, 64])
+def test_a_refused_update_writes_nothing(gpu, width):
+    refuses_and_writes_nothing(engines.build, gpu, width)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -97,3 +97,24 @@ def test_a_temporary_is_scattered_into_where_it_lies():
     traced, engine = engine_of(lambda x, places, new: put(x * 2, places, new) + 1)
     graphs.agree(traced, engine, np.arange(6, dtype=np.float32), PLACES, NEW)
     assert "copy" not in graphs.kinds(engine)
+
+
+def refuses_and_writes_nothing(build, device, width):
+    def function(x, places, new, divisors):
+        return indexing.scatter(x, new / divisors, *indexing.along_axis(x, places, 0))
+
+    x, shape = np.arange(6 * width).reshape(6, width), (2, width)
+    engine = build(graphs.trace(function, ("int64", x.shape), *[("int64", shape)] * 3))
+    assert engine.program.updates == ((0, 0),)
+    held, ones = fs.Buffer.from_array(x, device), np.ones(shape, np.int64)
+    for places, divisors in ([[4], [6]], 1), ([[4], [1]], 0), ([[-7], [1]], 1):
+        with pytest.raises(fs.DataError):
+            engine.run([held, places * ones, -ones, divisors * ones], out={"y0": held})
+        np.testing.assert_array_equal(held.numpy(), x)
+    engine.run([held, [[4], [1]] * ones, -ones, ones], out={"y0": held})
+    x[[4, 1]] = -1
+    np.testing.assert_array_equal(held.numpy(), x)
+
+
+def test_a_refused_update_writes_nothing():
+    refuses_and_writes_nothing(graphs.build, "cpu", 3)

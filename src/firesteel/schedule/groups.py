@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from firesteel import symbolic
 from firesteel.graph import Graph, Node, Source, Value
-from firesteel.graph.primitives import Map, Reduce, View
+from firesteel.graph.primitives import Check, Map, Reduce, View
 from firesteel.graph.terms import Term
 from firesteel.schedule import loops
 from firesteel.schedule.plan import Buffer, volume
@@ -53,6 +53,8 @@ class Group:
 
     def takes_map(self, value: Value, position: Shape) -> bool:
         """Whether computing `value` here, at this position, repeats little enough work."""
+        if self.is_ordered and isinstance(value.primitive, Check):
+            return False  # It must fail before a scatter writes, as that may be into an input.
         if not self.columns and (reduction := _statistic(value)) is not None:
             self.takes_reduction(reduction, position, adds_loops=False)
         uses_columns = symbolic.symbols(*position) & set(self.columns)

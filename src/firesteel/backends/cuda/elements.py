@@ -94,11 +94,17 @@ class Scope(Indices):
                 self.known[key] = self.source.let(f"device.read({address}, {mask})", offset, mask)
         return self.known[key]
 
-    def store(self, place: Term, value: Code) -> None:
+    def store(self, place: Term, value: Code, only_if: Code | Dim = 1) -> None:
         offset = self.offset(place)
         address = f"{self.buffer(place.detail, place.dtype)} + {offset}"
         bits = arithmetic.to_memory(value.text, place.dtype)
-        self.source.write(f"device.write({address}, {bits}, {self.mask(offset, value)})")
+        mask = self.where(only_if).mask(offset, value)
+        self.source.write(f"device.write({address}, {bits}, {mask})")
+
+    def is_sound(self) -> Code:
+        """Whether no check has failed so far. If one fails in a parallel branch, threads may
+        disagree, so this can mask a store, but must not steer a loop or a load."""
+        return self.source.let(f"tl.load({self.source.parameter(FAILURE_RECORD, '*i64')}) == 0")
 
     def finish(self, place: Term, value: Term, result: Code) -> None:
         """Run an epilogue on a kernel's result."""

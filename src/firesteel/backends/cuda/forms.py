@@ -25,7 +25,9 @@ class Use:
         slots = list(enumerate(zip(*(launch.buffers for launch in launches), strict=True)))
         constants = frozenset(n for n, each in slots if all(x.data is not None for x in each))
         unaligned = frozenset(n for n, each in slots if any(x.offset % 16 != 0 for x in each))
-        return Use(launches[0], replace(settings, constants=constants, unaligned=unaligned))
+        settings = replace(settings, constants=constants, unaligned=unaligned)
+        writes_output = any(launch.buffers[0].is_external for launch in launches)
+        return Use(launches[0], replace(settings, writes_output=writes_output))
 
     def arguments(self, sources: Sequence[Source]) -> dict[Hashable, int]:
         """The number of each but the first, which picks the variant."""

@@ -216,12 +216,14 @@ def _scatter(spec: Kernel, source: Source) -> None:
     (block,) = scope.task([symbolic.ceil_div(extent(apart), lanes)])
     scope.cover(apart, block * lanes, lanes)
     source.wait()
+    # A GPU goes on after a failed check, and an output may be an input that is updated in place.
+    sound = scope.is_sound() if source.settings.writes_output else 1
     steps = symbolic.ceil_div(extent(turn), turns)
     with source.block(f"for step in range({scope.index(steps)})"):
         scope.count(step := symbolic.index("step", steps), "step")
         used = scope.cover(turn, step * turns, turns)
         if turns == 1:
-            scope.store(place, scope.value(value))
+            scope.store(place, scope.value(value), sound)
             return source.write("tl.debug_barrier()")
         # Lanes that share a place take turns. Each one's is the number of earlier ones that do.
         offsets = source.let(
@@ -234,5 +236,5 @@ def _scatter(spec: Kernel, source: Source) -> None:
         with source.block(f"for wave in range(tl.max({earlier}) + 1)"):
             inner = scope.where(source.let(f"{earlier} == wave", Code("", True)))
             update = inner.value(value)
-            inner.store(place, source.let(f"tl.broadcast_to({update}, [{turns}])", update))
+            inner.store(place, source.let(f"tl.broadcast_to({update}, [{turns}])", update), sound)
             source.write("tl.debug_barrier()")

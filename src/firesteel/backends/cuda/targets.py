@@ -33,6 +33,7 @@ class Settings:
     # The slots that hold weights in every launch, and those that may be unaligned in any.
     constants: frozenset[int] = frozenset()
     unaligned: frozenset[int] = frozenset()
+    writes_output: bool = False  # In any launch.
 
 
 PORTABLE, HOPPER = Target(80, 108, 99 << 10), Target(90, 132, 227 << 10)
