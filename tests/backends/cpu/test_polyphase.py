@@ -31,5 +31,7 @@ def test_cells_compute_the_same_convolution(windows, side):
 
 def test_a_long_dilated_window_goes_through_winograd():
     w, window = ops.constant(graphs.random(128, 128, 11)), Window(11, 1, 3, 15, 15)
-    engine = graphs.check(lambda x: ops.conv(x, w, [window]), graphs.random(1, 128, 500))
+    x = graphs.random(1, 128, 500)
+    # The target's costs decide, and AVX-512's prefer the direct way at this size.
+    engine = graphs.check(lambda x: ops.conv(x, w, [window]), x, tiles="x86-64-v3")
     assert "winogradconv" in graphs.kinds(engine)
