@@ -45,6 +45,7 @@ LIMITS = {
     "Body of a request": "serve.settings:Settings.max_body",
     "Outputs of a request": "serve.settings:Settings.max_answer",
     "Unanswered requests": "serve.settings:Settings.max_queue",
+    "Length of a sorted axis": "backends.cpu.sorting:MAX_LENGTH",
     "Threads": "format.abi:MAX_THREADS",
     "GPU streams": "format.cuda:MAX_STREAMS",
     "Weights of a C export": "export:_MAX_WEIGHT_BYTES",

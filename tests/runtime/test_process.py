@@ -17,7 +17,7 @@ def test_running_and_refitting_import_no_compiler(tmp_path):
     modules = python(tmp_path, script, mlp=mlp(refittable=True)).split()
     assert not {"onnx", "onnx_ir", "sympy", "google.protobuf", "asyncio"} & set(modules)
     ours = {name.split(".")[1] for name in modules if name.startswith("firesteel.")}
-    assert ours == {"dtypes", "errors", "extras", "format", "runtime"}
+    assert ours == {"arguments", "dtypes", "errors", "extras", "format", "runtime"}
 
 
 def test_a_fork_while_other_threads_run_load_and_queue(tmp_path):

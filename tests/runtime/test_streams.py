@@ -162,14 +162,15 @@ def test_await():
 def test_an_engine_dropped_in_mid_run_lasts_as_long_as_its_work():
     gate, stream = Gate(), fs.Stream()
     futures = [gate.engine.submit([[n]], stream=stream) for n in (1, 2)]
-    library = weakref.ref(gate.engine._placed().module.library)
+    unloaded = threading.Event()
+    weakref.finalize(gate.engine._placed().module.library, unloaded.set)
     gate.await_arrival()
     del gate.engine
     gc.collect()
+    assert not unloaded.is_set()
     gate.opened.set()
     assert [future.result(PATIENCE)["y"] for future in futures] == [2, 4]
-    stream.synchronize(PATIENCE)
-    assert library() is None
+    assert unloaded.wait(PATIENCE)  # The thread that ran the last one lets go just after it.
 
 
 def test_at_the_memory_limit_submitting_waits():

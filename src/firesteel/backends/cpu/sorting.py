@@ -21,6 +21,7 @@ from firesteel.symbolic import Dim, Shape
 
 # A word holds 32 bits of a key above a place in the row.
 _PLACE_MASK = 2**32 - 1
+MAX_LENGTH = _PLACE_MASK - 1
 _DIGITS, _BATCH = 256, 8
 # A pass for each digit beats a tournament with this many winners, if they are this share of a row.
 _RADIX_COUNT, _RADIX_SHARE = 192, 2
@@ -66,8 +67,8 @@ def generate(spec: Kernel, target: Target) -> Dim:
 def workspace(x: Strided) -> Pointer:
     """The scratch memory to rank one row of `x` in. The run fails if the rows are too long."""
     length = x.shape[-1]
-    if symbolic.at_least(length, _PLACE_MASK):
-        message = ("cannot sort an axis of size ", length, f": it must be below {_PLACE_MASK}")
+    if symbolic.at_least(length, MAX_LENGTH + 1):
+        message = ("cannot sort an axis of size ", length, f": the most is {MAX_LENGTH:,}")
         report(Failure(LimitError, message), {})
         lang.finish()
     return lang.scratch(INT64, (5 if x.dtype.itemsize == 8 else 3) * length)
