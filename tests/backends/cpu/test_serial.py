@@ -33,9 +33,9 @@ def test_a_few_or_all_of_a_long_row(dtype, descending):
 
 
 def test_a_row_too_long_to_sort_is_refused(monkeypatch):
-    monkeypatch.setattr(sorting, "_PLACE_MASK", 63)
+    monkeypatch.setattr(sorting, "MAX_LENGTH", 62)
     engine = graphs.build(graphs.trace(lambda x: ops.argsort(x, 0), ("n",)))
-    with pytest.raises(fs.LimitError, match="axis of size 70: it must be below 63"):
+    with pytest.raises(fs.LimitError, match="axis of size 70: the most is 62"):
         engine.run(graphs.random(70))
 
 
