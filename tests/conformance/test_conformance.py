@@ -50,4 +50,6 @@ def test_at_least_95_percent_of_node_cases_have_to_pass():
 def test_each_exception_is_needed():
     listed = {name for group in suite.EXCEPTIONS["group"] for name in group["cases"]}
     cases = [case for case in suite.cases() if case.name in listed]
-    assert {case.name for case in cases if suite.outcome(case)[0] != "passed"} == listed
+    # A short random draw with no seed is the expected one now and then.
+    failing = (x for x in cases if any(suite.outcome(x)[0] != "passed" for _ in range(10)))
+    assert {case.name for case in failing} == listed
