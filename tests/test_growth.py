@@ -7,6 +7,7 @@ import tempfile
 import tracemalloc
 
 import numpy as np
+import onnx_ir
 import pytest
 
 import firesteel as fs
@@ -172,6 +173,20 @@ def test_a_size_divided_by_a_size_is_known_to_the_build():
     assert engine.run({"x": random(3, 2)})["y"].shape == (3,)
     with pytest.raises(fs.DataError, match="divided by zero"):
         engine.run({"x": random(3, 0)})
+
+
+def test_a_large_models_parsed_file_is_freed_before_its_build(tmp_path):
+    def parsed_files():
+        return sum(type(x) is onnx_ir.Model for x in gc.get_objects())
+
+    (path := tmp_path / "model.onnx").write_bytes(large_models.wide(40).SerializeToString())
+    gc.collect()
+    gc.disable()
+    try:
+        before, network = parsed_files(), compiler.network_of(path, {})
+        assert network.graph.nodes and parsed_files() == before
+    finally:
+        gc.enable()
 
 
 @pytest.fixture

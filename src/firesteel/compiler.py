@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -39,6 +40,8 @@ from firesteel.schedule.plan import Plan
 __all__ = ["STAGES", "Options", "build", "read", "stage_text"]
 
 STAGES = ("imported", "optimized", "lowered", "plan")
+# A collection can take a tenth of a second, which is much beside the build of a small model.
+_WORTH_COLLECTING = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -164,8 +167,12 @@ def _compile(
 def _most_in_memory(graph: Graph) -> float:
     """The size of the largest engine that a build can hold beside this graph's own weights, and
     still stay within three times those."""
+    return 1.5 * _weight_bytes(graph) + spill.MOST_IN_MEMORY
+
+
+def _weight_bytes(graph: Graph) -> int:
     constants = {x for node in graph.walk() for x in node.inputs if x.node is None}
-    return 1.5 * sum(x.data.nbytes for x in constants if x.data is not None) + spill.MOST_IN_MEMORY
+    return sum(x.data.nbytes for x in constants if x.data is not None)
 
 
 def _recipe_sections(plan: Plan, program: Program, progress: Progress) -> dict[str, Any]:
@@ -318,9 +325,12 @@ def network_of(model: Any, reading: Mapping[str, Any]) -> Network:
             network = network_of(model, reading | {"shapes": shapes})
         return images.attach(network, pictures)
     if not isinstance(model, Network):
-        whole = read(model, **reading)
-        # Its layers hold a second copy of the weights, which a build can do without.
-        return Network(whole.graph, whole.output_names, whole.metadata, whole.origin)
+        network = read(model, **reading)
+        # Its layers hold a second copy of the weights, in cycles that only the collector frees.
+        network = Network(network.graph, network.output_names, network.metadata, network.origin)
+        if _weight_bytes(network.graph) > _WORTH_COLLECTING:
+            gc.collect()
+        return network
     if any(value is not None for value in reading.values()):
         raise OptionError(f"this network is already read: give {', '.join(reading)} to `read`")
     return model
