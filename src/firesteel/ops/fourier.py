@@ -15,6 +15,10 @@ from firesteel.symbolic import Dim
 
 # Up to this length, one product at full speed costs less than the passes between smaller ones.
 _DIRECT = 512
+# ONNX has no atan2, so models take a phase as atan(imaginary / real). A real signal's first and
+# middle bins have no imaginary part, and their real one can round to 0 too, which makes that NaN.
+# Other runtimes escape by their rounding noise. This much, far below any rounding, does the same.
+_NOISE = 2.0**-70
 
 
 def dft(z: Value, inverse: bool = False, bins: Dim | None = None) -> Value:
@@ -58,7 +62,7 @@ def _whole(z: Value, sign: int) -> Value:
 def _roots(steps: Value, period: Dim, sign: int, dtype: DType) -> Value:
     """`exp(sign * 2πi * steps / period)`, for integer steps that are not negative."""
     # The cosine of a turn that is folded into its first half is the sine of what is left of a
-    # quarter turn. That way the zeros are exact, and a real spectrum has no imaginary noise.
+    # quarter turn. That way the zeros are exact.
     quarters = steps[..., None] * 4 + ops.arange(2) * ((4 - sign) % 4 * period)
     turn = ops.apply("rem", quarters, 4 * period)
     left = ops.cast(period - ops.minimum(turn, 4 * period - turn), dtypes.FLOAT64)
@@ -78,7 +82,8 @@ def _direct(z: Value, sign: int, bins: Dim | None = None) -> Value:
     *lead, length, parts = z.shape
     bins = length if bins is None else bins
     roots = _roots(ops.arange(length)[:, None] * ops.arange(bins), length, sign, z.dtype)
-    matrix = roots if parts == 1 else ops.stack([roots, _times_i(roots)], 1)
+    noise = (ops.arange(length, z.dtype)[:, None, None] + 1) * _NOISE
+    matrix = roots + noise if parts == 1 else ops.stack([roots, _times_i(roots)], 1)
     rows = ops.reshape(z, (*lead, length * parts))
     product = rows @ ops.reshape(matrix, (length * parts, bins * 2))
     return ops.reshape(product, (*lead, bins, 2))

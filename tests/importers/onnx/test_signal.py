@@ -43,6 +43,14 @@ def test_a_long_signal_needs_no_long_product(length):
     assert max(n.inputs[0].shape[-1] for n in nodes if isinstance(n.primitive, MatMul)) <= 512
 
 
+def test_a_bin_that_cancels_still_has_a_phase():
+    x = np.zeros((3, 20, 1), np.float32)
+    x[0, :2, 0], x[1, :2, 0] = (1, 1), (1, -1)
+    (y,) = run(*one_node("DFT", {"x": x}, opset=17, onesided=1))
+    assert_close(y, pairs(np.fft.rfft(x[..., 0])), atol=1e-6)
+    assert y[:2].any(-1).all() and not y[2].any()
+
+
 def test_bad_transforms_are_errors():
     with pytest.raises(errors.ShapeError, match="length 0"):
         run(*one_node("DFT", {"x": random(1, 0, 1)}))
