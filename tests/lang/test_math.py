@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -93,6 +94,33 @@ def test_the_bound_of_the_sigmoid_holds(tiles):
     is_flushed = (X < -88) & (y == 0)
     assert_within_bound("sigmoid", y[~is_flushed], exact[~is_flushed])
     assert (y[X > 17.5] == 1).all()
+
+
+@pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])
+def test_the_bound_of_gelu_holds(tiles):
+    (y,) = graphs.build(graphs.trace(ops.gelu, ("n",)), tiles).run(X).values()
+    with np.errstate(all="ignore"):
+        exact = X.astype(float) / 2 * (1 + EXACT["erf"](X.astype(float) / math.sqrt(2)))
+    finite = np.isfinite(X)
+    np.testing.assert_array_equal(y[~finite], exact[~finite])
+    assert (np.abs(y[finite] - exact[finite]) <= 2 * np.spacing(np.abs(X[finite]))).all()
+    np.testing.assert_array_equal(y[finite & (abs(X) > 6)], X[finite & (abs(X) > 6)].clip(0))
+
+
+@pytest.mark.parametrize(
+    ("body", "is_gelu"),
+    [
+        (lambda x: x * (ops.erf(x / 1.4142135381698608) + 1) * 0.5, True),
+        (lambda x: x * (0.5 * (1 + ops.erf(math.sqrt(0.5) * x))), True),
+        (lambda x: x * 0.5 * (1 + ops.erf(x / 1.414)), False),
+        (lambda x: x * 0.5 * (1 + ops.erf(math.sqrt(2) / x)), False),
+        (lambda x: abs(x) * 0.5 * (1 + ops.erf(x / math.sqrt(2))), False),
+    ],
+)
+def test_gelu_is_found_in_any_order_but_not_in_look_alikes(body, is_gelu):
+    with mock.patch.object(lang.math, "gelu", wraps=lang.math.gelu) as gelu:
+        graphs.check(body, graphs.random(100))
+    assert gelu.called == is_gelu
 
 
 @pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v2"])

@@ -67,6 +67,9 @@ _ERF = (
     -0.000356776923,
     1.93600624e-05,
 )
+_ERF_LIMIT = 3.95
+# (1 - erfc(x * sqrt(2)) ** (1 / 8)) / x, from the same fit.
+_GELU = tuple((c + 0.5 * (n == 1)) / 4 * 2 ** (n / 2) for n, c in enumerate(_ERF, 1))
 # (asin(x) - x) / x³ in x², for |x| <= 0.5.
 _ASIN = (0.166667539, 0.0749524173, 0.0454771043, 0.0241475724, 0.0422186186)
 # (atan(x) - x) / x³ in x², for |x| <= 1.
@@ -105,7 +108,7 @@ def _takes(*types: DType) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def polynomial(x: Number, coefficients: Sequence[float]) -> Number:
+def polynomial(x: Number, coefficients: Sequence[float | Number]) -> Number:
     """Horner's rule, for coefficients from the constant one up."""
     total = number(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
@@ -177,12 +180,27 @@ def _with_sign_of(x: Number, magnitude: Number) -> Number:
 @_takes(FLOAT32)
 def erf(x: Number) -> Number:
     """Within 3.5 ULP, and closest in the tails, which GELU subtracts from 1. It reaches 1."""
-    size = minimum(abs(x), 3.95)
+    size = minimum(abs(x), _ERF_LIMIT)
     # Each step squares 1 - v. Before the last, v is scaled up, so that a tiny one loses no bits.
     v = fma(size, polynomial(size, _ERF), size * 0.5)
     v = fma(v * -0.125, v, v)
     v = fma(v * -0.25, v, v)
     return _with_sign_of(x, fma(-v, v, v + v))
+
+
+@_takes(FLOAT32)
+def gelu(x: Number) -> Number:
+    """`x / 2 * (1 + erf(x / sqrt(2)))`. Within 2 ULP of `x`."""
+    half = x * 0.5
+    # More of a core's units compare integers than floats. `half` brings a NaN back.
+    limit = bitcast(number(_ERF_LIMIT / math.sqrt(2)), INT32)
+    size = bitcast(minimum(bitcast(abs(half), INT32), limit), FLOAT32)
+    # Coefficients in pairs make a shorter chain of steps than Horner's rule alone.
+    pairs = [fma(size, b, a) for a, b in zip(_GELU[::2], _GELU[1::2], strict=True)]
+    v = size * polynomial(size * size, pairs)
+    for _ in range(3):
+        v = fma(-v, v, v + v)
+    return fma(abs(half), v, half)
 
 
 @_takes(FLOAT32, FLOAT64)

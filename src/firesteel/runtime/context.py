@@ -156,7 +156,7 @@ class Context:
         at = 2 * starts.index(address)
         if self.blocks[at + 1] > 2 * size:
             return None
-        state, block = native.words([0] * Run.WORDS), native.words(self.blocks[at : at + 2])
+        state, block = (ctypes.c_int64 * Run.WORDS)(), native.words(self.blocks[at : at + 2])
         state[Run.BLOCKS], state[Run.BLOCK_COUNT] = ctypes.addressof(block), 1
         self.blocks[at : at + 2] = 0, 0
         return _Owner(self._release, state, block)

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import firesteel as fs
 from firesteel import lang, ops, symbolic
 from firesteel.backends.cpu import loop_kernel
 from tests import graphs
@@ -34,6 +35,26 @@ def test_a_short_last_axis_is_woven_from_long_ones(dtype, count, tiles):
     for n in (0, 1, 7, 16, 33, 211):
         graphs.agree(traced, engine, abs(graphs.random(count, n) * 50).astype(dtype))
     graphs.check(body, abs(graphs.random(count, 43) * 50).astype(dtype), tiles=tiles)
+
+
+@pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
+def test_a_nan_wins_from_every_place_of_a_row(tiles):
+    x = np.where(np.eye(151, 150, dtype=bool), np.nan, graphs.random(151, 150))
+    graphs.check(lambda x: [ops.reduce_max(x, 1), ops.reduce_min(x, 1)], x, tiles=tiles)
+
+
+def test_rows_that_are_looked_up_are_fetched_ahead_but_not_past_the_last():
+    traced = graphs.trace(lambda x, i: ops.softmax(ops.take(x, i)), (9, 100), ("int64", ("n",)))
+    engine, table = graphs.build(traced), graphs.random(9, 100)
+    for count in (0, 1, 50):
+        graphs.agree(traced, engine, table, np.arange(count) % 9)
+    with pytest.raises(fs.DataError, match="11"):
+        engine.run([table, np.array([0, 11, 12])])
+
+
+def test_a_large_operand_that_every_head_reads():
+    x, shared = graphs.random(2, 3, 301, 260), graphs.random(2, 1, 301, 260)
+    graphs.check(lambda x, shared: [x * shared, ops.softmax(x + shared)], x, shared)
 
 
 def test_a_map_is_shared_out_though_it_reads_statistics_of_the_whole():

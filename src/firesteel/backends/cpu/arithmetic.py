@@ -6,6 +6,7 @@ the unsigned integer of the same bits.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -152,9 +153,23 @@ def _extreme(function: str, a: Number, b: Number) -> Number:
     is_number = b.constant is not None and not np.isnan(b.constant).any()
     if is_number or not dtypes.is_float(a.dtype):
         return picked
-    # All ones are a NaN, and a comparison gives them. A choice of `b` would cost a slower blend.
-    bits = bitcast(picked, f"int{8 * a.dtype.itemsize}")
-    return bitcast(bits | -cast(b != b, bits.dtype), a.dtype)
+    return _or_nan(picked, b != b)
+
+
+def extreme_of_parts(function: str, total: Number, x: Number) -> Number:
+    """The min or max of floats: of `total`, and of each part of `x` that is as long."""
+    pick = lang.minimum if function == "min" else lang.maximum
+    parts = [lang.part(x, first, total.lanes) for first in range(0, x.lanes, total.lanes)]
+    # One instruction looks for a NaN in two vectors.
+    pairs = zip(parts[::2], parts[::-2], strict=True)
+    has_nan = functools.reduce(operator.or_, ((a != a) | (b != b) for a, b in pairs))
+    return _or_nan(pick(total, lang.across(pick, x, total.lanes)), has_nan)
+
+
+def _or_nan(x: Number, is_nan: Number) -> Number:
+    """All ones are a NaN, and a comparison gives them. A choice would cost a slower blend."""
+    bits = bitcast(x, f"int{8 * x.dtype.itemsize}")
+    return bitcast(bits | -cast(is_nan, bits.dtype), x.dtype)
 
 
 def _shift(function: str, x: Number, count: Number) -> Number:

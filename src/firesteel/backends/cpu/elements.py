@@ -62,6 +62,11 @@ class Scope:
         bound = {loop: at for loop, at in positions.items() if isinstance(loop, Index)}
         return replace(self, indices={**self.indices, **bound}, values=dict(self.values))
 
+    def moved(self, positions: dict[Any, Any]) -> Scope:
+        """The scope at other positions of its loops."""
+        fixed = {d: x for d, x in self.indices.items() if positions.keys().isdisjoint(d.symbols)}
+        return replace(self, indices=fixed | positions, values={})
+
     def along(self, axis: Dim, first: Any, lanes: int, mask: Number | None = None) -> Scope:
         """The scope of a vector. `first` is a multiple of `lanes`, rounded up to a power of 2."""
         if not isinstance(axis, Index) or lanes == 1:
@@ -96,12 +101,12 @@ class Scope:
         else:
             memory.scatter(self._offsets(offset, stride), bits, self.mask)
 
-    def prefetch(self, place: Term) -> None:
-        """Start to take the lines that this vector will be stored in."""
-        offset, stride = self._address(place)
+    def prefetch(self, load: Term, to_write: bool = False) -> None:
+        """Start to fetch the lines of this vector."""
+        offset, stride = self._address(load)
         if stride == 1:
-            for lane in range(0, self.lanes, lang.CACHE_LINE // place.dtype.itemsize):
-                buffer(place.detail, place.dtype).prefetch(offset + lane, to_write=True)
+            for lane in range(0, self.lanes, lang.CACHE_LINE // load.dtype.itemsize):
+                buffer(load.detail, load.dtype).prefetch(offset + lane, to_write=to_write)
 
     def _constant(self, term: Term) -> Number:
         if dtypes.is_arithmetic(term.dtype):
@@ -126,14 +131,10 @@ class Scope:
         moving: dict[Any, Any] = dict(picks)
         if self.axis in symbolic.symbols(dim):
             moving[self.axis] = self.indices[self.axis] + lang.lane_numbers(self.lanes)
-        return self._moved(dim, moving) if moving else self.size(dim)
+        return (self.moved(moving) if moving else self).size(dim)
 
     def _in_lane(self, dim: Dim, lane: int) -> Any:
-        return self._moved(dim, {self.axis: self.indices[self.axis] + lane})
-
-    def _moved(self, dim: Dim, moving: dict[Any, Any]) -> Any:
-        fixed = {d: x for d, x in self.indices.items() if moving.keys().isdisjoint(d.symbols)}
-        return lang.size(dim, fixed | moving)
+        return self.moved({self.axis: self.indices[self.axis] + lane}).size(dim)
 
     def _address(self, load: Term) -> tuple[Any, Dim | None]:
         """The first lane's offset and the stride between lanes, or else every lane's offset."""

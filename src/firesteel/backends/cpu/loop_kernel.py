@@ -12,7 +12,7 @@ from firesteel.backends.cpu import arithmetic, transposing
 from firesteel.backends.cpu.elements import Scope, cost, sweep, unmasked
 from firesteel.backends.cpu.nest import Nest, transposes, weaves
 from firesteel.backends.cpu.targets import Target
-from firesteel.graph import functions
+from firesteel.graph import functions, terms
 from firesteel.graph.terms import Term
 from firesteel.lang import Number, kernel, parallel
 from firesteel.schedule.plan import Kernel, volume
@@ -25,8 +25,8 @@ _WORTH_KEEPING = 12
 _UNROLLED_TAPS = 9
 # In a row up to this long, a masked store and its reload would be much of the time.
 _SHORT_ROW = 256
-# One this long and its result fit the first-level cache together.
-_CACHED_ROW = 2048
+# The core itself looks past a shorter row, and two longer ones do not fit its caches.
+_PREFETCHED_ROWS = range(64, 16384)
 
 
 def generate(spec: Kernel, target: Target) -> Dim:
@@ -53,6 +53,9 @@ def _tasks(nest: Nest) -> None:
     extents = [*(loop.extent for loop in outer[:-1]), chunks]
     task = symbolic.index("task", symbolic.product(extents))
     *places, chunk = symbolic.unflatten(task, extents)
+    if len(outer) > 1 and nest.rereads(outer[-2]):
+        *places, chunk, last = symbolic.unflatten(task, [*extents[:-2], chunks, extents[-2]])
+        places.append(last)
     for number in parallel(symbolic.product(extents)):
         here = scope.at({task: number})
         start = here.size(chunk * step)
@@ -116,31 +119,52 @@ def _row(nest: Nest, scope: Scope) -> None:
     spec = nest.spec
     rounds = _rounds(spec)
     passes = [[term.operands[0] for term in reductions] for reductions in rounds] + [[spec.value]]
-    kept, length = _Kept(nest, scope, passes), volume(spec.columns)
-    # The last pass would wait for each line that another core has read since it was last written.
-    is_cached = isinstance(length, int) and length <= _CACHED_ROW and nest.axis in spec.columns
-    claims_result = is_cached and spec.place in nest.in_columns and not kept.rows
-    for reductions, elements in zip(rounds, passes, strict=False):
-        _hoist(nest, scope, elements)
+    kept = _Kept(nest, scope, passes)
+    for reductions, roots in zip([*rounds, []], passes, strict=True):
+        _hoist(nest, scope, roots)
         sums = [_Sum(term, nest, scope) for term in reductions]
+        columns = spec.columns if sums or spec.place in nest.in_columns else ()
+        # The second pass finds its row in the cache, which leaves memory free to bring the next.
+        prefetch = _next_row(nest, scope) if columns and roots in passes[1:2] else None
 
-        def add(inner: Scope, sums: list[_Sum] = sums, elements: list[Term] = elements) -> None:
-            if claims_result and elements is passes[0]:
-                inner.prefetch(spec.place)
-            kept.supply(inner, elements)
+        def step(
+            inner: Scope, sums: list[_Sum] = sums, roots: Any = roots, prefetch: Any = prefetch
+        ) -> None:
+            if prefetch:
+                prefetch(inner)
+            kept.supply(inner, roots)
             for total in sums:
                 total.add(inner)
+            if not sums:
+                inner.store(spec.place, inner.value(spec.value))
 
-        _columns(nest, scope, spec.columns, add)
-        kept.finish_pass(elements)
+        _columns(nest, scope, columns, step)
+        kept.finish_pass(roots)
         scope.values.update((total.term, total.result()) for total in sums)
 
-    def store(inner: Scope) -> None:
-        kept.supply(inner, [spec.value])
-        inner.store(spec.place, inner.value(spec.value))
 
-    _hoist(nest, scope, [spec.value])
-    _columns(nest, scope, spec.columns if spec.place in nest.in_columns else (), store)
+def _next_row(nest: Nest, scope: Scope) -> Callable[[Scope], None] | None:
+    """A function that starts to fetch what the next row reads and writes at a vector's columns."""
+    spec, length = nest.spec, symbolic.hint(volume(nest.spec.columns))
+    if not nest.rows or nest.axis not in spec.columns or length not in _PREFETCHED_ROWS:
+        return None
+    row: Any = nest.rows[-1]
+    elements = (term.operands[0] for term in spec.terms if term.kind == "reduced")
+    loads = [
+        term
+        for term in unmasked([spec.place, spec.value, *elements])
+        if term.kind == "load" and term in nest.in_columns and row in term.symbols
+        if not any(x in nest.in_columns or x.kind == "reduced" for x in terms.walk(term.operands))
+    ]
+    ahead = scope.moved({row: lang.minimum(scope.indices[row] + 1, row.extent - 1)})
+    _hoist(nest, ahead, loads)
+
+    def prefetch(inner: Scope) -> None:
+        there = ahead.at({column: inner.indices[column] for column in spec.columns})
+        for load in loads:
+            replace(there, axis=inner.axis, lanes=inner.lanes).prefetch(load, load is spec.place)
+
+    return prefetch
 
 
 def _rounds(spec: Kernel) -> list[list[Term]]:
@@ -201,6 +225,9 @@ class _Sum:
         if self.is_dot and element not in scope.values:
             a, b = map(scope.value, element.operands)
             total = lang.fma(a, b, partial.get())
+        elif self.term.detail in ("min", "max") and dtypes.is_float(element.dtype):
+            some = lang.splat(scope.value(element), scope.lanes)
+            total = arithmetic.extreme_of_parts(self.term.detail, partial.get(), some)
         else:
             some = lang.splat(scope.value(element), scope.lanes)
             total = self._combine(partial.get(), lang.across(self._combine, some, lanes))

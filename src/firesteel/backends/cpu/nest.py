@@ -18,6 +18,8 @@ _CHAINS = 4
 _SHORT_LOOPS, _WOVEN = 16, 4
 # A long walk that does little work waits for memory, unless each step reads this many vectors.
 _LONG_WALK, _LIGHT, _STRETCH = 64, 4, 16
+# Half of a small second-level cache.
+_CACHED_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,14 @@ class Nest:
         return isinstance(self.axis, Index) and all(
             not load.operands and _stride(load, [self.axis]) in (0, 1) for load in loads
         )
+
+    def rereads(self, loop: Index) -> bool:
+        """Whether each step of this loop reads the same operands, too large to stay in the cache.
+        A task's part of them then serves every step, before the next part is read."""
+        shared = (x for x in self.spec.terms if x.kind == "load" and loop not in x.symbols)
+        inner = [*_after(self.rows, loop), *self.spec.columns]
+        sizes = (volume([n for n in inner if n in x.symbols]) * x.dtype.itemsize for x in shared)
+        return symbolic.hint(loop.extent) > 2 and symbolic.hint(sum(sizes)) > _CACHED_BYTES
 
     @property
     def _walks_down_columns(self) -> bool:

@@ -1,7 +1,9 @@
-"""Shorter code for terms that are better computed whole: quantizing casts, softmax and sigmoid."""
+"""Shorter code for some whole terms: quantizing casts, softmax, sigmoid and GELU."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
 
 from firesteel import lang
@@ -11,6 +13,8 @@ from firesteel.graph import terms
 from firesteel.graph.terms import Term
 from firesteel.lang import Number, instructions
 
+_ONE = terms.constant(1, FLOAT32)
+
 
 def value(term: Term, of: Callable[[Term], Number], target: Target) -> Number | None:
     """The value of a term, if it has a shorter form. `of` computes any other term."""
@@ -19,21 +23,47 @@ def value(term: Term, of: Callable[[Term], Number], target: Target) -> Number | 
     if term.detail == "div" and _is_weight(term.operands[0]) and _reduces("add", *term.operands):
         weight, total = map(of, term.operands)
         return weight * (1.0 / total)  # The total is from 1 to the row's length.
-    if (exponent := _sigmoid_exponent(term)) is not None:
+    is_inverse = term.detail == "div" and term.operands[0] is _ONE
+    if is_inverse and (exponent := _added_to_one(term.operands[1], "exp")) is not None:
         negated = _operand(exponent, "neg")
         return lang.math.sigmoid(-of(exponent) if negated is None else of(negated))
+    if (x := _added_to_one(term, "tanh")) is not None:
+        return lang.math.sigmoid(of(x) * 2.0) * 2.0
+    if (x := _gelu_input(term)) is not None:
+        return lang.math.gelu(of(x))
     return _quantized(term, of, target)
 
 
-def _sigmoid_exponent(term: Term) -> Term | None:
-    """The `y` of a float32 `1 / (1 + exp(y))`."""
-    one = terms.constant(1, FLOAT32)
-    if term.detail != "div" or term.operands[0] is not one:
-        return None
-    total = term.operands[1]
-    if (total.kind, total.detail) != ("apply", "add") or one not in total.operands:
-        return None
-    return _operand(total.operands[total.operands[0] is one], "exp")
+def _gelu_input(term: Term) -> Term | None:
+    """The `x` of a float32 `x * 0.5 * (1 + erf(x / sqrt(2)))`, with its factors in any order."""
+    for product, last in _sides(term, "mul") if term.dtype == FLOAT32 else ():
+        for pair in _sides(product, "mul"):
+            for half, x, total in itertools.permutations((*pair, last)):
+                if _is_near(half, 0.5) and _is_root_half_of(x, _added_to_one(total, "erf")):
+                    return x
+    return None
+
+
+def _is_root_half_of(x: Term, term: Term | None) -> bool:
+    quotients = ((a, b, math.sqrt(2)) for a, b in _sides(term, "div")[:1])
+    products = ((a, b, math.sqrt(0.5)) for a, b in _sides(term, "mul"))
+    return any(a is x and _is_near(b, number) for a, b, number in (*quotients, *products))
+
+
+def _is_near(term: Term, number: float) -> bool:
+    return term.kind == "constant" and math.isclose(terms.number(term), number, rel_tol=2**-24)
+
+
+def _added_to_one(term: Term, function: str) -> Term | None:
+    """The `y` of a float32 `1 + function(y)`."""
+    return next((_operand(a, function) for a, b in _sides(term, "add") if b is _ONE), None)
+
+
+def _sides(term: Term | None, function: str) -> list[tuple[Term, ...]]:
+    """The operands, in order and reversed, if the term applies this function."""
+    if term is None or (term.kind, term.detail) != ("apply", function):
+        return []
+    return [term.operands, term.operands[::-1]]
 
 
 def _is_weight(term: Term) -> bool:
