@@ -67,11 +67,12 @@ def softmax(x: Value, axes: Axes = -1) -> Value:
 
 def log_softmax(x: Value, axes: Axes = -1) -> Value:
     shifted = widen(x) - reduce_max(widen(x), axes, True)
+    weights = elementwise.exp(shifted)
+    total = reduce_sum(weights, axes, True)
     # A near certainty has a logarithm far below the rounding of the 1 that it adds to the sum.
-    is_best = elementwise.equal(shifted, 0)
-    ties = reduce_sum(cast(is_best, shifted.dtype), axes, True) - 1
-    others = reduce_sum(elementwise.where(is_best, 0, elementwise.exp(shifted)), axes, True)
-    return cast(shifted - elementwise.apply("log1p", others + ties), x.dtype)
+    others = reduce_sum(elementwise.where(weights < 1, weights, 0), axes, True)
+    excess = elementwise.where(total < 2, others, total - 1)
+    return cast(shifted - elementwise.apply("log1p", excess), x.dtype)
 
 
 def standardize(x: Value, axes: Axes, epsilon: float) -> Value:
