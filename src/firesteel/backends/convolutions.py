@@ -7,7 +7,7 @@ import numpy as np
 from firesteel import ops, symbolic
 from firesteel.graph import Value
 from firesteel.graph.core import Sizes
-from firesteel.graph.products import Conv
+from firesteel.graph.products import Conv, Window
 from firesteel.symbolic import Dim
 
 
@@ -25,6 +25,14 @@ def depthwise(conv: Conv, x: Value, w: Value) -> Value:
 
 def is_padded(conv: Conv) -> bool:
     return any(window.before != 0 or window.after != 0 for window in conv.windows)
+
+
+def share_inside(window: Window, extent: Dim) -> float:
+    """How many of a window's taps are clear of the padding, at typical sizes."""
+    size, places, before = map(symbolic.hint, (extent, window.count(extent), window.before))
+    firsts = np.arange(window.size) * window.dilation - before
+    low, high = (np.clip(-((firsts - end) // window.stride), 0, places) for end in (0, size))
+    return float((high - low).mean() / places) if places > 0 else 1.0
 
 
 def is_inside(position: Sequence[Dim], shape: Sequence[Dim]) -> Dim:

@@ -6,7 +6,7 @@ from firesteel import dtypes, symbolic
 from firesteel.errors import DataError
 from firesteel.graph import Value, emit
 from firesteel.graph.core import VALUE
-from firesteel.graph.primitives import Gather, Scatter
+from firesteel.graph.primitives import Gather, Scatter, View
 from firesteel.ops import elementwise, reductions, views
 from firesteel.ops.sizes import arange, iota, known_sizes, require, to_size
 from firesteel.symbolic import Dim
@@ -18,6 +18,10 @@ _ORIGIN_DEPTH = 6
 def checked_index(index: Value, extent: Dim) -> Value:
     """`index` as int64 from 0 to `extent - 1`. A negative one counts from the end, and one out of
     range fails the run."""
+    if (distinct := _without_repeats(index)) is not index:
+        axes = zip(symbolic.axes(index.shape), index.shape, distinct.shape, strict=True)
+        position = [at if n == kept else 0 for at, n, kept in axes]
+        return views.view(checked_index(distinct, extent), index.shape, position)
     origin = _origin(index)
     index = elementwise.cast(index, dtypes.INT64)
     possible = symbolic.maximum(symbolic.at_least(extent, 1), symbolic.equal(index.size, 0))
@@ -25,6 +29,17 @@ def checked_index(index: Value, extent: Dim) -> Value:
     message = ("index ", VALUE, f"{origin} is out of range for an axis of size ", extent)
     index = elementwise.check(index, (index >= -extent) & (index < extent), *message)
     return elementwise.where(index < 0, index + extent, index)
+
+
+def _without_repeats(index: Value) -> Value:
+    """One of the equal indices along each axis of a broadcast. A kernel then sees that they are
+    equal, and moves whole vectors."""
+    if isinstance(view := index.primitive, View):
+        used = symbolic.symbols(*view.index)
+        for axis, (at, n) in enumerate(zip(symbolic.axes(view.shape), view.shape, strict=True)):
+            if at not in used and symbolic.bounds(n)[0] > 1:
+                index = views.narrow(index, axis, 0, 1)
+    return index
 
 
 def _origin(index: Value) -> str:

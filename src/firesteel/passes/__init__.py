@@ -20,6 +20,7 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
         "powers": _local(algebra.powers),
         "casts": _local(algebra.casts),
         "fold-padding": _local(convolutions.fold_padding),
+        "fold-cropping": _local(convolutions.fold_cropping),
         "fold-scales": _local(convolutions.fold_scales),
     },
     {"merge-factors": scaling.merge_factors},

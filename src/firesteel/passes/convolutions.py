@@ -37,6 +37,29 @@ def fold_padding(primitive: Primitive, *inputs: Value) -> Value | None:
     return emit(replace(primitive, windows=windows), ops.transpose(x, order), inputs[1])
 
 
+def fold_cropping(primitive: Primitive, *inputs: Value) -> Value | None:
+    """Outputs that are cut off come off the padding, as those of a causal convolution do."""
+    if not isinstance(primitive, View) or len(primitive.shape) != inputs[0].rank:
+        return None
+    product, bias = _product_and_bias(inputs[0])
+    if product is None or not isinstance(conv := product.primitive, Conv):
+        return None
+    shape = primitive.shape
+    starts = [at - axis for at, axis in zip(primitive.index, symbolic.axes(shape), strict=True)]
+    if starts[:2] != [0, 0] or shape[:2] != product.shape[:2]:
+        return None
+    windows = []
+    for w, start, kept, n in zip(
+        conv.windows, starts[2:], shape[2:], product.shape[2:], strict=True
+    ):
+        before, after = w.before - start * w.stride, w.after - (n - start - kept) * w.stride
+        if not all(isinstance(amount, int) and amount >= 0 for amount in (before, after)):
+            return None
+        windows.append(replace(w, before=before, after=after))
+    cropped = redone(product, *product.operands, primitive=replace(conv, windows=tuple(windows)))
+    return cropped if bias is None else cropped + _spread(bias, cropped)
+
+
 def pool_first(primitive: Primitive, *inputs: Value) -> Value | None:
     """The mean over a picture of a 1x1 convolution is the convolution of its input's mean.
 

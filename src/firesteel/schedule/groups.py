@@ -10,10 +10,9 @@ from firesteel import symbolic
 from firesteel.graph import Graph, Node, Source, Value
 from firesteel.graph.primitives import Check, Map, Reduce, View
 from firesteel.graph.terms import Term
-from firesteel.schedule import loops
 from firesteel.schedule.plan import Buffer, volume
 from firesteel.schedule.storage import InPlace
-from firesteel.symbolic import Index, Shape
+from firesteel.symbolic import Index, Shape, loops
 
 # A value is stored rather than computed more often than this.
 MAX_RECOMPUTE = 1.5

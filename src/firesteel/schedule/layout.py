@@ -10,11 +10,10 @@ from typing import Any
 from firesteel import symbolic
 from firesteel.graph import Value, terms
 from firesteel.graph.terms import Term
-from firesteel.schedule import loops
 from firesteel.schedule.groups import Group
 from firesteel.schedule.plan import Buffer, Kernel, Launch, Require, Step, bodies
 from firesteel.schedule.storage import InPlace, Storage
-from firesteel.symbolic import Dim, Index
+from firesteel.symbolic import Dim, Index, loops
 
 
 def lay_out(steps: list[Any], storage: Storage) -> list[Step]:

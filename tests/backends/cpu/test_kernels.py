@@ -78,6 +78,15 @@ CONVOLUTIONS = {
     "depthwise, strided": (32, 32, 32, [Window(5, 2, 1, 2, 2)] * 2),
     "depthwise, dilated": (16, 16, 16, [Window(3, 1, 9, 9, 9)]),
     "depthwise, doubled": (8, 16, 8, [Window(3, 1, 1, 1, 1)] * 2),
+    "depthwise, long": (16, 16, 16, [Window(39, 1, 2, 38, 38)]),
+    "mostly padding": (10, 20, 1, [Window(3, 1, 100, 100, 100), Window(3, 1, 9, 9, 9)]),
+    "winograd, odd channels": (45, 48, 1, [Window(3, 1, 1, 1, 1)] * 2),
+    "winograd, two of three axes": (
+        32,
+        32,
+        1,
+        [Window(3, 1, 1, 1, 1), Window(1, 2), Window(3, 1, 1, 2, 0)],
+    ),
     "three axes": (8, 16, 1, [Window(2, 1, 1, 1, 0)] * 3),
     "winograd": (32, 40, 1, [Window(3, 1, 1, 1, 1)] * 2),
     "winograd, strided": (64, 72, 1, [Window(3, 2, 1, 1, 0), Window(4, 2, 1, 1, 2)]),
@@ -105,7 +114,7 @@ def test_convolution(name, tiles):
     traced = convolution(name)
     _, channels, *space = traced.inputs[0].shape
     engine = graphs.build(traced, tiles)
-    if name in ("winograd", "winograd, dilated", "winograd, strided"):
+    if name in ("winograd", "winograd, dilated", "winograd, strided", "winograd, odd channels"):
         assert "winogradconv" in graphs.kinds(engine)
     for batch, *sizes in [
         (0, 3, 3, 3),
@@ -118,6 +127,13 @@ def test_convolution(name, tiles):
         graphs.agree(
             traced, engine, graphs.random(batch, channels, *sizes[: len(space)]), tolerance=2e-5
         )
+
+
+def test_an_infinite_weight_meets_padding_that_finite_ones_skip():
+    w, windows = graphs.random(8, 8, 3, 3), [Window(3, 1, 9, 9, 9)] * 2
+    w[2, 0, 0, 1] = np.inf
+    with np.errstate(invalid="ignore"):
+        graphs.check(lambda x: ops.conv(x, ops.constant(w), windows), graphs.random(1, 8, 7, 12))
 
 
 @functools.cache

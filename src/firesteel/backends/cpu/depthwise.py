@@ -6,6 +6,7 @@ the addresses of its inputs go in a table, so the inner loop knows no borders.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ from firesteel.symbolic import Dim
 
 # As many sums as two multiply-adds a cycle need, to cover their latency.
 _BLOCK = 8
-_MAX_TAPS = 31
+_MAX_ROWS, _MAX_TAPS = 31, 128  # Along an outer axis, and along the last.
 # Larger groups are faster as matrix products.
 _MAX_GROUP = 24
 _TASK_VECTORS = 256
@@ -87,7 +88,8 @@ def lower(conv: Conv, x: Value, w: Value, target: Target, fill: int = 0) -> Valu
     lanes = min(target.lanes(FLOAT32), 1 << channels.bit_length() - 1)
     if group > 1 and lanes % group:
         lanes = math.gcd(lanes, group)  # A vector holds whole groups, or lies within one.
-    is_short = all(window.size <= _MAX_TAPS for window in conv.windows) and group <= _MAX_GROUP
+    is_short = group <= _MAX_GROUP and all(w.size <= _MAX_ROWS for w in conv.windows[:-1])
+    is_short &= all(w.size <= _MAX_TAPS for w in conv.windows)
     if w.dtype != FLOAT32 or conv.groups == 1 or not conv.windows or not is_short or lanes < 4:
         return None
     finite = assume_below(w, math.inf) if fill == 0 else None  # Zero times infinity is NaN.
@@ -234,11 +236,12 @@ class _Generator:
 
         def add(member: Any, read: Callable[[Pointer], Number]) -> None:
             row = panel + (number * (size * group) + member) * self.lanes
-            weights = [row.load(t * group * self.lanes, lanes) for t in unroll(size)]
+            # Each is loaded when it is first needed, as a long window's do not fit the registers.
+            weight = functools.cache(lambda t: row.load(t * group * self.lanes, lanes))
             for n, uses in enumerate(self.uses.values()):
                 x = arithmetic.from_memory(read(pixel(n)), self.x.dtype, scope.target)
                 for output, t in uses:
-                    sums[output] = lang.fma(lang.cast(x, FLOAT32), weights[t], sums[output])
+                    sums[output] = lang.fma(lang.cast(x, FLOAT32), weight(t), sums[output])
 
         if group >= lanes > 1:
             first = channel // group * group

@@ -29,7 +29,7 @@ from firesteel.backends.cpu import (
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 from firesteel.graph import Primitive, Rule, Value, emit, terms
-from firesteel.graph.primitives import Map
+from firesteel.graph.primitives import Map, View
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.rewriting import original
 from firesteel.graph.serial import Scan
@@ -38,7 +38,7 @@ from firesteel.ops.paging import PagedAttention
 from firesteel.ops.projections import BlockMatMul
 from firesteel.passes.matching import applied, assume_below, unviewed
 from firesteel.schedule.storage import arrives_row_major
-from firesteel.symbolic import Shape
+from firesteel.symbolic import Shape, loops
 
 # With this few channels a tap is too short a loop, so the input is padded and its taps merge.
 _FEW_CHANNELS = 8
@@ -112,6 +112,8 @@ def _on_float32(score: Term) -> Term:
 
 
 def _matmul(a: Value, b: Value, target: Target) -> Value:
+    if (result := _with_shared_matrices(a, b, target)) is not None:
+        return result
     is_one_row = symbolic.product(a.shape[b.rank - 2 : -1]) == 1
     if b.shape[-1] == 1 or (is_one_row and b.data is None):
         # Each element of one operand is used once, so packing would cost as much as the product.
@@ -122,6 +124,33 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     form = operands.choose(a, b, -2, target, is_padded=False)
     sums = product.lower_matmul(form.left, form.right, target, form.dot)
     return form.centred(sums, (-2,), (*b.shape[:-2], 1, b.shape[-1]))
+
+
+def _with_shared_matrices(a: Value, b: Value, target: Target) -> Value | None:
+    """Where the right operand repeats along a leading axis, as weights for each head do along the
+    batch, that axis joins the rows. Each matrix is then packed once, and a constant by the build."""
+    if not isinstance(view := b.primitive, View):
+        return None
+    if unviewed(b).data is None and symbolic.hint(a.shape[-2]) > symbolic.hint(b.shape[-1]):
+        return None  # To put the rows in order could cost more than the packing.
+    digits = [
+        each for axis in symbolic.axes(b.shape)[:-2] for each in loops.digits(axis, view.index)
+    ]
+    own, shared = (
+        [n for n, (_, uses) in enumerate(digits) if bool(uses) is x] for x in (True, False)
+    )
+    if not shared:
+        return None
+    extents, order = [extent for extent, _ in digits], [*own, *shared, len(digits), len(digits) + 1]
+    left, right = (ops.transpose(ops.reshape(x, (*extents, *x.shape[-2:])), order) for x in (a, b))
+    outer, rows = left.shape[: len(own)], left.shape[len(own) : -1]
+    for axis in range(len(own), len(digits)):
+        right = ops.narrow(right, axis, 0, 1)
+    left = ops.reshape(left, (*outer, symbolic.product(rows), a.shape[-1]))
+    y = _matmul(left, ops.reshape(right, (*outer, *b.shape[-2:])), target)
+    y = ops.reshape(y, (*outer, *rows, b.shape[-1]))
+    y = ops.transpose(y, [order.index(axis) for axis in range(y.rank)])
+    return ops.reshape(y, (*a.shape[:-1], b.shape[-1]))
 
 
 def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> Value:
@@ -229,10 +258,11 @@ def _largest_powers(filters: Value) -> Value:
 
 def _fewest_products(
     conv: Conv, x: Shape, filters: int, target: Target, dot: dots.Dot
-) -> tuple[winograd.Transforms | None, polyphase.Cells | None]:
+) -> tuple[winograd.Transforms | None, polyphase.Cells | polyphase.Runs | None]:
     lanes, y = target.lanes(FLOAT32), (x[0], filters, *conv.places(x))
     cycles, transforms = winograd.choose(conv, x, filters, target, dot, dot)
-    best, enough = None, _CELL_GAIN * cycles
+    best: polyphase.Cells | polyphase.Runs | None = None
+    enough = _CELL_GAIN * cycles
     has_cells = conv.groups == 1 and all(
         1 in (window.dilation, window.stride) for window in conv.windows
     )
@@ -247,4 +277,12 @@ def _fewest_products(
             )
         if theirs is not None and estimate < min(cycles, enough):
             cycles, transforms, best = estimate, theirs, cells
+    if transforms is None and conv.groups == 1 and conv.windows and conv.windows[-1].size > 1:
+        runs = polyphase.Runs(conv)
+        estimate, theirs = winograd.choose(
+            runs.conv, runs.input_shape(x), filters, target, dot, dot
+        )
+        estimate += _COPY_CYCLES * symbolic.hint(symbolic.product(x)) / math.gcd(x[1], lanes)
+        if theirs is not None and estimate < enough:
+            return theirs, runs
     return transforms, best

@@ -87,3 +87,39 @@ class Cells:
         phase = [at // gap % n for at, n, gap in parts]
         channel = symbolic.flatten((*phase, filter), (*self.outputs, shape[1]))
         return ops.view(y, shape, (sample, channel, *cell))
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The taps along the last axis, as channels. Where the channels come last they already are one
+    run of memory, so only padding takes a copy. That leaves a volume two axes to transform."""
+
+    original: Conv
+
+    outputs = (1,)
+
+    @property
+    def conv(self) -> Conv:
+        return Conv((*self.original.windows[:-1], Window(1)))
+
+    def input_shape(self, shape: Shape) -> Shape:
+        last = self.original.windows[-1]
+        return (shape[0], last.size * shape[1], *shape[2:-1], last.count(shape[-1]))
+
+    def gather_input(self, x: Value) -> Value:
+        last, shape, others = (
+            self.original.windows[-1],
+            self.input_shape(x.shape),
+            [0] * (x.rank - 1),
+        )
+        sample, channel, *pixel, place = symbolic.axes(shape)
+        tap, own = symbolic.unflatten(channel, (last.size, x.shape[1]))
+        padded = ops.pad(x, [*others, last.before], [*others, last.after])
+        return ops.view(padded, shape, (sample, own, *pixel, last.source(place, tap) + last.before))
+
+    def spread_filters(self, w: Value) -> Value:
+        shape = (w.shape[0], w.shape[-1] * w.shape[1], *w.shape[2:-1], 1)
+        return ops.reshape(ops.move_axis(w, -1, 1), shape)
+
+    def scatter_output(self, y: Value, shape: Shape) -> Value:
+        return y

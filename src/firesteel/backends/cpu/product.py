@@ -22,11 +22,12 @@ from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.microkernel import PREFETCH_SHARES, Shape
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.program import THREADS
-from firesteel.dtypes import INT64
+from firesteel.dtypes import FLOAT32, INT64
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Conv, MatMul, Window
 from firesteel.lang import Pointer, Registers, kernel, parallel, unroll
+from firesteel.passes.matching import assume_below
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
 
@@ -37,6 +38,8 @@ RESIDENT_BYTES = 192 * 1024
 # Otherwise this many rows share one trip of the weights from memory.
 _STREAMING_ROWS = 144
 _TASK_CYCLES = 20_000
+# Where this share of the taps is clear of the padding, few tiles have one that they could skip.
+_MOSTLY_INSIDE = 0.8
 # With fewer, one that is left over keeps the other threads waiting for long.
 _TASKS_PER_THREAD = 4
 
@@ -73,6 +76,7 @@ class PackedConv(Primitive):
     filters: Dim
     tile: Shape
     fill: int = 0  # What the input is padded with.
+    skips_padding: bool = False  # Its products are all zero, and whole tiles often meet it.
 
     takes_epilogue = True
 
@@ -115,7 +119,11 @@ def lower_conv(conv: Conv, x: Value, w: Value, target: Target, dot: Dot, fill: i
         grouped, w = _in_whole_words(grouped, 2, dot), _in_whole_words(w, 1, dot)
         x = ops.reshape(grouped, (x.shape[0], conv.groups * w.shape[1], *x.shape[2:]))
     tile = microkernel.choose(target, w.shape[0] // conv.groups, dot=dot)
-    return emit(PackedConv(conv, w.shape[0], tile, fill), x, pack_filters(w, conv.groups, tile))
+    inside = math.prod(map(convolutions.share_inside, conv.windows, x.shape[2:]))
+    gains = inside < _MOSTLY_INSIDE and fill == 0 and w.dtype == FLOAT32
+    finite = assume_below(w, math.inf) if gains else None  # Zero times infinity is NaN.
+    panels = pack_filters(w if finite is None else finite, conv.groups, tile)
+    return emit(PackedConv(conv, w.shape[0], tile, fill, finite is not None), x, panels)
 
 
 def _in_whole_words(x: Value, axis: int, dot: Dot) -> Value:
@@ -142,6 +150,7 @@ class _Problem:
     # position of the row's first tap.
     sliding: tuple[tuple[Window, Dim, Dim, Dim], ...] = ()
     fill: int = 0
+    skips_padding: bool = False
 
     @property
     def taps(self) -> int:
@@ -202,7 +211,7 @@ def generate_conv(spec: Kernel, target: Target) -> Dim:
     )
     row_offset = x.locate((sample, group * (x.shape[1] // conv.groups), *corner))
     offsets = row_offset, w.locate((group, panel, 0, 0))
-    padding = tuple(sliding), primitive.fill
+    padding = tuple(sliding), primitive.fill, primitive.skips_padding
     return _generate(
         _Problem(primitive.tile, x, w, *sizes, depth, *offsets, epilogue, *padding), target
     )
@@ -385,8 +394,10 @@ def _over_taps(
         rows = [
             lang.pointer(table.addresses[top + i], dtype) + moved for i in unroll(sums.shape[0])
         ]
+        has_products: Any = True
         if p.is_padded:
             inside = [table.inside[top + i] >> number & 1 for i in unroll(len(rows))]
+            has_products = sum(inside) > 0 if p.skips_padding else True
             rows = [
                 lang.select(is_inside, row, table.zeros)
                 for is_inside, row in zip(inside, rows, strict=True)
@@ -395,4 +406,5 @@ def _over_taps(
             None if ahead is None else ahead + number * (p.depth * p.tile.width // PREFETCH_SHARES)
         )
         panels = [first + number * (p.depth // p.tile.dot.group * stride) for first in weights]
-        microkernel.add_products(target, p.tile, sums, rows, panels, stride, p.depth, further)
+        if has_products:
+            microkernel.add_products(target, p.tile, sums, rows, panels, stride, p.depth, further)

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from firesteel import ops, symbolic
+from firesteel.backends import convolutions
 from firesteel.backends.cpu import microkernel, toom_cook
 from firesteel.backends.cpu.dots import FMA, Dot
 from firesteel.backends.cpu.product import PackedConv, lower_matmul, pack_filters
@@ -83,34 +84,44 @@ def choose(
     transforms for that, or None if the direct one is the cheapest. The direct one multiplies with
     `plain`, and the others with `dot`, if there is one."""
     is_regular = all(1 in (w.stride, w.dilation) for w in conv.windows)
-    applies = dot is not None and len(conv.windows) <= 2 and is_regular
+    sizes = [window.size for window in conv.windows if window.size > 1]
+    applies = dot is not None and len(sizes) <= 2 and is_regular
     other = dot or plain
     tile = microkernel.choose(target, filters // conv.groups, dot=other)
     channels, is_whole = int(shape[1]) // conv.groups, other.sums != FLOAT32
     filters = -(-filters // conv.groups // tile.width) * tile.width
     direct = tuple(Transform(1, window.size) for window in conv.windows)
+    # The direct kernel skips padding, which is much of what a dilated window reads of a small map.
+    dilated = (pair for pair in zip(conv.windows, shape[2:], strict=True) if pair[0].dilation > 1)
+    inside = 1 if is_whole else math.prod(itertools.starmap(convolutions.share_inside, dilated))
 
     def cycles(transforms: Transforms) -> float:
         patches = symbolic.hint(symbolic.product(patch_counts(conv, shape, transforms)))
         points = math.prod(transform.inputs for transform in transforms)
         own = plain if transforms is direct else other
         products = patches * channels * filters / (2 * tile.lanes * own.speed)
+        products *= inside if transforms is direct else 1
         stored = math.prod(len(set(transform.filters)) for transform in transforms) / points
         traffic = stored * channels * filters * own.right.itemsize / target.memory_bytes
-        vectors = channels / math.gcd(channels, tile.lanes) + filters / tile.lanes
+        vectors = -(-channels // input_lanes(channels, tile.lanes)) + filters / tile.lanes
         changing = 0 if transforms is direct else patches * vectors * _TRANSFORM_CYCLES
         return points * (math.hypot(products, traffic) + changing)
 
     # Errors multiply from axis to axis and grow with the channels, and the longest has the most.
-    sizes = [window.size for window in conv.windows if window.size > 1]
     longest = 8 if len(sizes) == 1 and sizes[0] > 3 and channels <= _FEW_CHANNELS else 6
     longest = 6 if is_whole else longest
     every = itertools.product(
         *(toom_cook.choices(w.size, w.stride, longest, is_whole) for w in conv.windows)
     )
     options = (x for x in every if 1 < math.prod(t.inputs for t in x) <= _MOST_POINTS)
-    best = min([direct, *(options if applies and channels % 4 == 0 else ())], key=cycles)
+    fills_vectors = channels % 4 == 0 or (channels > tile.lanes and not is_whole)
+    best = min([direct, *(options if applies and fills_vectors else ())], key=cycles)
     return cycles(best), None if best is direct else best
+
+
+def input_lanes(channels: int, lanes: int) -> int:
+    """How many channels the input's transform takes at a time."""
+    return lanes if channels > lanes else math.gcd(channels, lanes)
 
 
 def is_exact(transforms: Transforms, largest: float, w: np.ndarray) -> bool:

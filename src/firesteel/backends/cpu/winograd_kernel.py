@@ -26,7 +26,7 @@ from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.product import RESIDENT_BYTES
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.toom_cook import Transform
-from firesteel.backends.cpu.winograd import WinogradConv, patch_counts
+from firesteel.backends.cpu.winograd import WinogradConv, input_lanes, patch_counts
 from firesteel.backends.program import THREADS
 from firesteel.dtypes import FLOAT32, INT16, INT32, INT64
 from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
@@ -60,7 +60,7 @@ def _separably(
     write: Callable[[int, Number], None],
 ) -> None:
     """Transform a patch along each axis. Reading late and writing early keeps few values live."""
-    outer, inner = ([Transform(1, 1), *transforms])[-2:]
+    outer, inner = [Transform(1, 1), *(t for t in transforms if t.inputs > 1)][-2:]
     columns = [
         function(outer, [read(row * inner.inputs + column) for row in range(outer.inputs)])
         for column in range(inner.inputs)
@@ -180,14 +180,16 @@ class _Generator:
     @kernel
     def _transform_inputs(self, scope: Scope, row: Any) -> None:
         inside = self._locate_pixels(scope)
-        lanes = math.gcd(self.tile.lanes, self.channels)
+        lanes = input_lanes(self.channels, self.tile.lanes)
         # These inputs bound the largest that each output sees from below.
         seen = [t.witnesses for t in self.transforms]
         sizes = [t.inputs for t in self.transforms]
         witnesses = [int(symbolic.flatten(at, sizes)) for at in itertools.product(*seen)]
         largest = Registers((len(witnesses) + 2,), lang.splat(0, lanes, INT32))
 
-        for channel in range(0, self.channels, lanes):
+        for first in range(0, self.channels, lanes):
+            # A last vector overlaps the one before it.
+            channel = lang.minimum(first, self.channels - lanes) if self.channels % lanes else first
             result = self.inputs + (row * self.channels + channel)
 
             def read(n: int) -> Number:

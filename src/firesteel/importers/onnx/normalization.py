@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from firesteel import ops
+from firesteel import ops, symbolic
 from firesteel.graph import Value
+from firesteel.graph.primitives import View
 from firesteel.importers.onnx.operands import per_channel
 from firesteel.importers.onnx.pooling import lp_norm
 from firesteel.importers.onnx.refusals import invalid
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import Window, normalization, pooling
 from firesteel.ops.activations import in_float32
+from firesteel.symbolic import Dim, Shape, loops
 
 
 def _scale_channels(x: Value, scale: Value, bias: Value) -> Value:
@@ -81,7 +83,30 @@ def rms_norm(
 @operator("InstanceNormalization")
 @in_float32
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _scale_channels(ops.standardize(x, range(2, x.rank), epsilon), scale, bias)
+    if (shape := _before_grouping(x)) is None:
+        return _scale_channels(ops.standardize(x, range(2, x.rank), epsilon), scale, bias)
+    y = normalization.standardize_groups(ops.reshape(x, shape), x.shape[1], epsilon)
+    return ops.reshape(_scale_groups(y, x.shape[1], scale, bias), x.shape)
+
+
+def _before_grouping(x: Value) -> Shape | None:
+    """PyTorch spells a group norm as an instance norm of `[N, groups, all the rest]`. For such a
+    view, the shape that it had with its channels apart."""
+    if x.rank != 3 or not isinstance(view := x.primitive, View):
+        return None
+    _, group, rest = symbolic.axes(x.shape)
+    digits = loops.digits(rest, view.index)
+    by_group = {n for n, dim in enumerate(view.index) if group in symbolic.symbols(dim)}
+    if len(digits) < 2 or not by_group <= digits[0][1]:
+        return None
+    channels, *space = (extent for extent, _ in digits)
+    return x.shape[0], x.shape[1] * channels, *space
+
+
+def _scale_groups(x: Value, groups: Dim, scale: Value, bias: Value) -> Value:
+    shape = (groups, x.shape[1] // groups)
+    spread = (ops.broadcast_to(per_channel(each, 3), shape) for each in (scale, bias))
+    return _scale_channels(x, *(ops.reshape(each, x.shape[1:2]) for each in spread))
 
 
 @operator("GroupNormalization")
@@ -98,11 +123,10 @@ def group_norm(
 ) -> Value:
     if num_groups < 1:
         raise invalid(f"it cannot have {num_groups} groups")
-    groups = ops.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = ops.standardize(groups, range(2, groups.rank), epsilon)
+    y = normalization.standardize_groups(x, num_groups, epsilon)
     if opset < 21:  # One scale and one bias for each group, not for each channel.
-        return ops.reshape(_scale_channels(y, scale, bias), x.shape)
-    return _scale_channels(ops.reshape(y, x.shape), scale, bias)
+        return _scale_groups(y, num_groups, scale, bias)
+    return _scale_channels(y, scale, bias)
 
 
 @operator("LRN")
