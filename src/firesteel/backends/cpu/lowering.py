@@ -128,7 +128,7 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
 
 def _with_shared_matrices(a: Value, b: Value, target: Target) -> Value | None:
     """Where the right operand repeats along a leading axis, as weights for each head do along the
-    batch, that axis joins the rows. Each matrix is then packed once, and a constant by the build."""
+    batch, that axis joins the rows. So each matrix is packed once, a constant by the build."""
     if not isinstance(view := b.primitive, View):
         return None
     if unviewed(b).data is None and symbolic.hint(a.shape[-2]) > symbolic.hint(b.shape[-1]):
