@@ -5,6 +5,7 @@ import pytest
 
 import firesteel as fs
 from firesteel import graph, ops, passes, symbolic
+from firesteel.graph.primitives import View
 from firesteel.graph.products import Conv, MatMul
 from firesteel.ops import Window
 from tests import graphs, onnx_models
@@ -220,3 +221,36 @@ def test_a_mean_taken_first_fits_16_bits_and_keeps_its_layer(height):
     x = graphs.random(1, 3, 64 if height == "h" else height, 64) + 20
     (z,) = fs.build(network, precision="all-fp16").run([x]).values()
     graphs.assert_same(z, *onnx_models.evaluate(model, {"x": x}), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("stride", "start", "count", "step", "folds"),
+    [
+        (1, 0, 9, 1, True),
+        (1, 3, 6, 1, True),
+        (2, 1, 5, 1, True),
+        (1, 0, 8, 1, False),  # It cuts off more than the padding gave.
+        (1, 0, 6, 2, False),
+        (1, 12, 13, -1, False),
+    ],
+)
+def test_outputs_that_are_cut_off_come_off_the_padding(stride, start, count, step, folds):
+    def body(x):
+        y = ops.conv(x, W, [Window(3), Window(3, stride, 2, 4, 4)]) + by_channel(1)
+        return ops.views.narrow(y, 3, start, count, step)
+
+    x = graphs.random(2, 3, 4, 9)
+    assert remaining(body, x) == ["Conv", "add"]
+    (y,) = passes.optimize(graphs.trace(body, x.shape)).outputs
+    assert isinstance(y.primitive, View) != folds
+
+
+def test_a_causal_convolution_of_any_length():
+    def body(x):
+        return ops.conv(x, W[:, :, 0], [Window(3, 1, 2, 4, 4)])[:, :, :-4]
+
+    traced = graphs.trace(body, (2, 3, "time"))
+    assert isinstance(passes.optimize(traced).outputs[0].primitive, Conv)
+    engine = graphs.build(traced)
+    for time in (0, 1, 20):
+        graphs.agree(traced, engine, graphs.random(2, 3, time))

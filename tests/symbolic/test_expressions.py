@@ -85,3 +85,12 @@ def test_a_product_is_the_same_in_either_order():
     lengths = [symbolic.maximum(n - cut, 0) for cut in range(1, 4)]
     lengths += [symbolic.maximum(n - 9, low) for low in (-1, -2)]
     assert all(a * b is b * a for a in lengths for b in lengths)
+
+
+def test_an_extent_is_not_negative_where_an_index_runs_over_it():
+    shape = (12, symbol("h") - 2, symbol("w") // 8 - 1)
+    position = axes(shape)
+    offset, plane = flatten(position, shape), shape[1] * shape[2]
+    assert unflatten(offset, shape) == position
+    assert offset // (4 * plane) == position[0] // 4
+    assert not symbolic.never_negative(plane)

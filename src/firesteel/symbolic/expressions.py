@@ -347,30 +347,43 @@ def _factors(divisor: Dim, dividend: Dim) -> list[Dim]:
     found: list[Dim] = [*sorted(shared - {1}, reverse=True)]
     if len(terms(divisor)) == 1:
         found += [atom for atom in next(iter(terms(divisor))) if atom.bounds[0] >= 0]
+    found += [n for n in _free_extents(dividend) if divide(divisor, n)[1] == 0]
     return [factor for factor in found if factor != divisor]
 
 
+def _free_extents(dim: Dim) -> list[Expr]:
+    extents = (symbol.extent for symbol in symbols(dim) if isinstance(symbol, Index))
+    return sorted((n for n in extents if isinstance(n, Expr)), key=_order)
+
+
 @lru_cache(maxsize=1 << 16)
-def never_negative(dim: Dim, depth: int = _PROOF_DEPTH) -> bool:
-    """Whether `dim >= 0` can be proved. False only means that it cannot."""
+def never_negative(
+    dim: Dim, depth: int = _PROOF_DEPTH, sizes: frozenset[Expr] = frozenset()
+) -> bool:
+    """Whether `dim >= 0` can be proved, given that `sizes` are. False only means that it cannot."""
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0 or not isinstance(dim, Expr):
         return low >= 0
+    # An extent such as `n - 2` is not negative wherever an index runs over it.
+    sizes = sizes.union(n for n in _free_extents(dim) if n.bounds[0] < 0)
+    for times, left in (divide(dim, size) for size in sizes):
+        if left == 0 and never_negative(times, depth, sizes):
+            return True
     atoms = {atom for monomial in dim.terms for atom in monomial}
     # An atom's bounds mention only the atoms that come before it in this order.
     atom = max(atoms, key=lambda a: (any(isinstance(s, Index) for s in a.symbols), a.order))
     scale, rest = divide(dim, atom)
     if any(atom in monomial for monomial in terms(scale)):
         return False
-    rising = never_negative(scale, depth - 1)
-    if not rising and not never_negative(-scale, depth - 1):
+    rising = never_negative(scale, depth - 1, sizes)
+    if not rising and not never_negative(-scale, depth - 1, sizes):
         return False
 
     def holds_at(value: Dim) -> bool:
-        return never_negative(scale * value + rest, depth - 1)
+        return never_negative(scale * value + rest, depth - 1, sizes)
 
     if isinstance(atom, Index):
-        return never_negative(rest if rising else scale * (atom.extent - 1) + rest, depth)
+        return never_negative(rest if rising else scale * (atom.extent - 1) + rest, depth, sizes)
     if isinstance(atom, Call) and atom.function in ("min", "max"):
         needs_all = rising == (atom.function == "min")
         return (all if needs_all else any)(map(holds_at, atom.arguments))
@@ -379,10 +392,12 @@ def never_negative(dim: Dim, depth: int = _PROOF_DEPTH) -> bool:
     if isinstance(atom, Call) and atom.function == "floordiv":
         a, b = atom.arguments
         multiple = a - b + 1 if rising else a  # A bound on `b * atom`.
-        if isinstance(b, int) and never_negative(scale * multiple + b * rest + b - 1, depth - 1):
+        if isinstance(b, int) and never_negative(
+            scale * multiple + b * rest + b - 1, depth - 1, sizes
+        ):
             return True
         times, left = divide(scale, b)
-        if left == 0 and never_negative(times * multiple + rest, depth - 1):
+        if left == 0 and never_negative(times * multiple + rest, depth - 1, sizes):
             return True
     return holds_at(atom.bounds[0 if rising else 1])
 

@@ -30,3 +30,13 @@ def test_an_infinite_weight_meets_the_padding():
 def test_rows_that_are_all_padding():
     windows = [Window(2, 1, 1, 4, 3), Window(3, 2, 1, 0, 0)]
     graphs.check(depthwise(graphs.random(16, 1, 2, 3), windows), graphs.random(2, 2, 40, 16))
+
+
+@pytest.mark.parametrize("window", [Window(128, 1, 1, 64, 63), Window(87, 2, 2, 86, 86)])
+def test_long_windows(window):
+    convolve = depthwise(graphs.random(12, 1, 1, window.size), [Window(1), window])
+    traced = graphs.trace(convolve, (2, 1, "time", 12))
+    engine = graphs.build(traced)
+    assert "depthwiseconv" in graphs.kinds(engine)
+    for time in (1, 70, 301):
+        graphs.agree(traced, engine, graphs.random(2, 1, time, 12))

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from firesteel import graph, ops
-from firesteel.backends.cpu.polyphase import Cells
+from firesteel.backends.cpu.polyphase import Cells, Runs
 from firesteel.graph.products import Conv, Window
 from tests import graphs
 
@@ -35,3 +36,30 @@ def test_a_long_dilated_window_goes_through_winograd():
     # The target's costs decide, and AVX-512's prefer the direct way at this size.
     engine = graphs.check(lambda x: ops.conv(x, w, [window]), x, tiles="x86-64-v3")
     assert "winogradconv" in graphs.kinds(engine)
+
+
+@pytest.mark.parametrize("last", [Window(3, 1, 1, 1, 1), Window(4, 2, 1, 0, 3), Window(2, 1, 3)])
+def test_runs_compute_the_same_convolution(last):
+    conv, w = Conv((Window(3, 1, 1, 1, 1), Window(2), last)), graphs.random(3, 2, 3, 2, last.size)
+    runs = Runs(conv)
+
+    def both(x):
+        y = graph.emit(runs.conv, runs.gather_input(x), runs.spread_filters(ops.constant(w)))
+        return graph.emit(conv, x, ops.constant(w)), y
+
+    traced = graphs.trace(both, (2, 2, "d", "h", "w"))
+    for size in (4, 9):
+        graphs.assert_same(*graph.evaluate(traced, [graphs.random(2, 2, 3, 5, size)]))
+
+
+def test_a_volume_goes_through_winograd():
+    w, windows = ops.constant(graphs.random(32, 22, 3, 3, 3)), [Window(3, 1, 1, 1, 1)] * 3
+    traced = graphs.trace(lambda x: ops.conv(x, w, windows), ("n", 22, "d", "h", "w"))
+    engine = graphs.build(traced, "x86-64-v3")
+    assert "winogradconv" in graphs.kinds(engine)
+    for n, *sizes in [(0, 2, 2, 2), (1, 1, 1, 1), (2, 5, 9, 6)]:
+        graphs.agree(traced, engine, graphs.random(n, 22, *sizes))
+    x = graphs.random(1, 22, 9, 9, 5)
+    x[0, 21, 4, 4, 0], x[0, 0, 8, 0, 4] = np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        graphs.agree(traced, engine, x)

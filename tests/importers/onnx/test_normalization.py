@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 import firesteel as fs
-from tests.onnx_models import assert_close, compare, evaluate, one_node, random, run
+from firesteel import symbolic
+from firesteel.graph.primitives import View
+from firesteel.importers.onnx import read
+from tests.onnx_models import assert_close, compare, evaluate, one_node, parse, random, run
 
 X = random(2, 6, 3, 5)
 AFFINE = {"scale": random(6), "bias": random(6, seed=1)}
@@ -49,3 +52,40 @@ def test_squares_of_halves_do_not_overflow(operator):
 def test_scale_of_the_wrong_length():
     with pytest.raises(fs.ShapeError, match="LayerNormalization"):
         evaluate(*one_node("LayerNormalization", {"x": X, "scale": random(4)}))
+
+
+def exported_group_norm(groups, kind="float"):
+    """As PyTorch spells it, after a convolution that shortens both free sides."""
+    text = f"""g ({kind}[n, 3, h, w] x) => ({kind}[n, 12, a, b] y) {{
+        c = Conv(x, filters)
+        rows = Reshape(c, by_group)
+        normal = InstanceNormalization(rows, scale, bias)
+        shape = Shape(c)
+        y = Reshape(normal, shape)
+    }}"""
+    weights = {"filters": random(12, 3, 3, 2), "scale": random(groups), "bias": -random(groups)}
+    weights = {
+        name: x.astype("float32" if kind == "float" else kind) for name, x in weights.items()
+    }
+    return parse(text, by_group=np.int64([0, groups, -1]), **weights)
+
+
+@pytest.mark.parametrize("groups", [1, 3, 12, 8])
+def test_a_group_norm_spelled_as_an_instance_norm(groups):
+    compare(exported_group_norm(groups), {"x": random(2, 3, 6, 8) + 3})
+
+
+def test_a_group_norm_of_halves():
+    compare(
+        exported_group_norm(3, "float16"), {"x": random(2, 3, 6, 8, dtype="float16")}, atol=4e-3
+    )
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_group_norm_keeps_the_channels_last_and_a_nan_in_its_sample(groups):
+    model, x = exported_group_norm(groups), random(2, 3, 6, 8)
+    views = (node.primitive for node in read(model).graph.nodes if isinstance(node.primitive, View))
+    assert not symbolic.calls(dim for view in views if len(view.index) == 4 for dim in view.index)
+    x[0, 0, 0, 0] = np.nan
+    (y,) = run(model, {"x": x})
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()

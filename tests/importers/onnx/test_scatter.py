@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 
+import firesteel as fs
 from firesteel import errors
-from tests.onnx_models import assert_close, compare, one_node, random, run
+from firesteel.graph.primitives import Check
+from firesteel.importers.onnx import read
+from tests.onnx_models import assert_close, compare, evaluate, one_node, parse, random, run
 
 
 def test_gather_nd_with_free_sizes_and_negative_indices():
@@ -67,3 +70,27 @@ def test_reverse_sequence_checks_its_lengths():
     compare(*one_node("ReverseSequence", inputs, free=inputs))
     with pytest.raises(errors.DataError, match="length of 5"):
         run(*one_node("ReverseSequence", inputs | {"n": np.int64([0, 5, 2])}))
+
+
+@pytest.mark.parametrize(
+    "node",
+    ["GatherElements(x, spread)", 'ScatterElements<reduction="add">(x, spread, updates)'],
+)
+def test_indices_that_are_a_broadcast_are_checked_once(node):
+    text = f"""g (float[n, 20] x, int64[e, 1] i, float[e, 20] updates) => (float[m, 20] y) {{
+        shape = Shape(updates)
+        spread = Expand(i, shape)
+        y = {node}
+    }}"""
+    model, x = parse(text), random(5, 20)
+    (check,) = (n for n in read(model).graph.nodes if isinstance(n.primitive, Check))
+    assert check.outputs[0].shape[1] == 1
+
+    def inputs(*rows):
+        return {"x": x, "i": np.int64(rows).reshape(-1, 1), "updates": random(len(rows), 20)}
+
+    compare(model, inputs(4, -1, 0, 2, 2, 2))
+    engine = fs.build(model)
+    assert_close(list(engine.run(inputs()).values()), evaluate(model, inputs()))
+    with pytest.raises(errors.DataError):
+        engine.run(inputs(0, 5))
