@@ -85,7 +85,7 @@ def lower(attention: Attention, inputs: Sequence[Value], target: Target) -> Valu
 
 
 def _tile_for(target: Target, columns: Dim) -> Shape:
-    tile = microkernel.choose(target, columns)
+    tile = microkernel.choose(target, columns, has_few_rows=True)
     return replace(tile, rows=min(tile.rows, max(_MOST_ROWS, tile.panels_for_one_row)))
 
 

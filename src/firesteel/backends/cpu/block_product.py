@@ -82,7 +82,7 @@ def _layouts(
     # Sums of two words in 16 bits would cost the rows most of a bit.
     exact = (dot for dot, _ in target.dots if dot.sums == INT32 and dot.short_words <= 1)
     dot = next(exact) if product.rounds else dots.FMA
-    tile = microkernel.choose(target, parts[0].shape[0], dot=dot)
+    tile = microkernel.choose(target, parts[0].shape[0], dot, has_few_rows=True)
     return tile, [(part, tile.width, 1 if n else dot.group) for n, part in enumerate(parts)]
 
 

@@ -165,13 +165,9 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
         return result
     form = operands.choose(x, w, 1, target, convolutions.is_padded(conv))
     if uses_winograd and (whole := operands.for_winograd(x, w, target)) is not None:
-        _, transforms = winograd.choose(conv, typical, int(w.shape[0]), target, form.dot, whole.dot)
-        if (
-            transforms
-            and w.data is not None
-            and winograd.is_exact(transforms, whole.largest, w.data)
-        ):
-            arguments = (whole.left, whole.right, transforms, target, whole.dot, whole.fill or 0)
+        _, method = winograd.choose(conv, typical, int(w.shape[0]), target, form.dot, whole.dot)
+        if method and w.data is not None and winograd.is_exact(method, whole.largest, w.data):
+            arguments = (whole.left, whole.right, method, target, whole.dot, whole.fill or 0)
             return _centred(whole, winograd.lower(conv, *arguments), w)
     return _centred(form, _directly(conv, form, target), w)
 
@@ -219,12 +215,12 @@ def gains_from_integers(conv: Conv, x: Shape, w: Shape, target: Target, weights:
     """Whether a convolution is likely to be faster with such weights than by float32 Winograd."""
     if not _suits_winograd(conv, w) or not all(isinstance(n, int) for n in w):
         return True
-    floats, transforms = winograd.choose(conv, x, int(w[0]), target)
+    floats, method = winograd.choose(conv, x, int(w[0]), target)
     dot = target.fastest(weights)
     # Whole transforms stay within int16 only for bytes, and for windows up to 3.
     has_room = weights == INT8 and all(window.size <= 3 for window in conv.windows)
     whole = target.fastest(INT16) if has_room else None
-    return transforms is None or winograd.choose(conv, x, int(w[0]), target, dot, whole)[0] < floats
+    return method is None or winograd.choose(conv, x, int(w[0]), target, dot, whole)[0] < floats
 
 
 def _with_fewer_products(
@@ -233,19 +229,16 @@ def _with_fewer_products(
     """Winograd's algorithm, on the convolution itself or on its cells, if that is cheaper."""
     # Transforms magnify the rounding of filters, so bfloat16 ones are stored as float16.
     dot = dots.widening(FLOAT16) if dtypes.is_half(w.dtype) else dots.FMA
-    transforms, cells = _fewest_products(conv, typical, int(w.shape[0]), target, dot)
-    if (
-        transforms is None
-        or (filters := assume_below(ops.widen(w), winograd.LARGEST_WEIGHT)) is None
-    ):
+    method, cells = _fewest_products(conv, typical, int(w.shape[0]), target, dot)
+    if method is None or (filters := assume_below(ops.widen(w), winograd.LARGEST_WEIGHT)) is None:
         return None
     scale = None if dot == dots.FMA else _largest_powers(filters)
     filters = (filters if scale is None else filters / scale) + 0.0  # This leaves no -0.0.
     if cells is None:
-        y = winograd.lower(conv, x, filters, transforms, target, dot)
+        y = winograd.lower(conv, x, filters, method, target, dot)
     else:
         spread = cells.gather_input(x), cells.spread_filters(filters)
-        y = winograd.lower(cells.conv, *spread, transforms, target, dot)
+        y = winograd.lower(cells.conv, *spread, method, target, dot)
         y = cells.scatter_output(y, (x.shape[0], w.shape[0], *conv.places(x.shape)))
     return y if scale is None else y * ops.reshape(scale, (-1, *scale.shape[2:]))
 
@@ -258,9 +251,9 @@ def _largest_powers(filters: Value) -> Value:
 
 def _fewest_products(
     conv: Conv, x: Shape, filters: int, target: Target, dot: dots.Dot
-) -> tuple[winograd.Transforms | None, polyphase.Cells | polyphase.Runs | None]:
+) -> tuple[winograd.Method | None, polyphase.Cells | polyphase.Runs | None]:
     lanes, y = target.lanes(FLOAT32), (x[0], filters, *conv.places(x))
-    cycles, transforms = winograd.choose(conv, x, filters, target, dot, dot)
+    cycles, method = winograd.choose(conv, x, filters, target, dot, dot)
     best: polyphase.Cells | polyphase.Runs | None = None
     enough = _CELL_GAIN * cycles
     has_cells = conv.groups == 1 and all(
@@ -276,8 +269,8 @@ def _fewest_products(
                 _COPY_CYCLES * symbolic.hint(symbolic.product(moved)) / math.gcd(moved[1], lanes)
             )
         if theirs is not None and estimate < min(cycles, enough):
-            cycles, transforms, best = estimate, theirs, cells
-    if transforms is None and conv.groups == 1 and conv.windows and conv.windows[-1].size > 1:
+            cycles, method, best = estimate, theirs, cells
+    if method is None and conv.groups == 1 and conv.windows and conv.windows[-1].size > 1:
         runs = polyphase.Runs(conv)
         estimate, theirs = winograd.choose(
             runs.conv, runs.input_shape(x), filters, target, dot, dot
@@ -285,4 +278,4 @@ def _fewest_products(
         estimate += _COPY_CYCLES * symbolic.hint(symbolic.product(x)) / math.gcd(x[1], lanes)
         if theirs is not None and estimate < enough:
             return theirs, runs
-    return transforms, best
+    return method, best

@@ -7,7 +7,7 @@ same loop serves matrix products, convolutions with no im2col copy, Winograd and
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,17 @@ from firesteel import lang, ops, symbolic
 from firesteel.backends.cpu import arithmetic
 from firesteel.backends.cpu.dots import FMA, Dot
 from firesteel.backends.cpu.targets import Target
-from firesteel.dtypes import INT32
+from firesteel.dtypes import INT32, UINT8
 from firesteel.graph import Value
 from firesteel.lang import CACHE_LINE, Number, Pointer, Registers, kernel, unroll
 from firesteel.symbolic import Dim
 
 # Two multiply-adds start in a cycle, and each takes four.
 _FULL_SUMS = 8
-# Each tile prefetches this share of the next panel: a pace that memory can keep up with.
-PREFETCH_SHARES = 4
+# Addresses this far apart share a set of the first-level cache, which may hold only so many lines.
+_CACHE_PERIOD, _CACHE_WAYS = 4096, 8
+# A prefetch takes the place of a load, so there is one for every two lines that a tile reads.
+_BYTES_PER_PREFETCH = 2 * CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,24 @@ class Shape:
         """How many panels a single row must meet at once, not to wait on the latency of sums."""
         return -(-_FULL_SUMS // self.vectors)
 
+    def for_pitch(self, pitch: Dim) -> Shape:
+        """With no more rows than the cache can hold, if they are this many elements apart."""
+        collides = pitch * self.dot.left.itemsize % _CACHE_PERIOD == 0
+        return replace(self, rows=min(self.rows, _CACHE_WAYS)) if collides else self
+
     def next_height(self, left: Any) -> Any:
         """How many of the rows that are left the next tile takes. A tile with few sums waits on
         their latency, so the last two tiles share their rows evenly instead."""
         is_short = (left > self.rows) & (left < self.rows + _FULL_SUMS // self.vectors)
-        return lang.select(is_short, (left + 1) // 2, lang.minimum(left, self.rows))
+        half = (left + 1) // 2
+        if self.rows > 6:
+            half = lang.select(half > 6, (half + 1) // 2 * 2, half)  # One of `heights`.
+        return lang.select(is_short, half, lang.minimum(left, self.rows))
 
     def heights(self, total_rows: Dim) -> list[int]:
         """The numbers of rows to generate code for. A partial tile takes the next one up."""
         if not isinstance(total_rows, int):
-            return [*(n for n in (1, 2, 3, 4, 5, 6, 8) if n < self.rows), self.rows]
+            return [*(n for n in (1, 2, 3, 4, 5, 6, 8, 10) if n < self.rows), self.rows]
         # The last block of rows may be the last tile alone, or have whole tiles before it.
         last = total_rows % self.rows
         shared = self.next_height(self.rows + last)
@@ -67,7 +77,7 @@ class Shape:
         return sorted(set(some) - {0}) or [1]
 
 
-def choose(target: Target, columns: Dim, dot: Dot = FMA) -> Shape:
+def choose(target: Target, columns: Dim, dot: Dot = FMA, has_few_rows: bool = False) -> Shape:
     """The tile that takes the fewest cycles for a row of this many columns. The number of rows has
     no say, so engines for different shapes pack the same weights, and share them."""
 
@@ -78,7 +88,7 @@ def choose(target: Target, columns: Dim, dot: Dot = FMA) -> Shape:
         traffic = 1 + 0.25 / shape.rows
         return -(-max(symbolic.hint(columns), 1) // shape.width) * step / shape.rows * traffic
 
-    tiles, lanes = dict(target.dots).get(dot, target.tiles), target.lanes(dot.sums)
+    tiles, lanes = target.tiles_for(dot, has_few_rows), target.lanes(dot.sums)
     shapes = [Shape(tile.rows, tile.vectors, lanes, dot) for tile in tiles]
     best = min(shapes, key=cycles)
     return shapes[0] if cycles(shapes[0]) <= 1.05 * cycles(best) else best
@@ -106,7 +116,39 @@ def unpack(panels: np.ndarray, columns: int, group: int = 1) -> np.ndarray:
     return in_order.reshape(*batch, words * group, count * size // group)[..., :columns]
 
 
+class Prefetcher:
+    """Brings `size` elements of weights from memory, spread evenly over `words` steps of a tile's
+    depth. Any faster, and the prefetches would hold up the loads behind them."""
+
+    def __init__(self, shape: Shape, size: Dim, words: Any) -> None:
+        dot = shape.dot
+        read = dot.unroll * shape.width * dot.group * dot.right.itemsize
+        self._lines = -(-read // _BYTES_PER_PREFETCH)
+        trips = lang.maximum(lang.number(words) // dot.unroll, 1)
+        step = (size * dot.right.itemsize - 1 + trips) // trips
+        self._step = lang.minimum(step, self._lines * CACHE_LINE)
+        self._next = lang.Variable(lang.pointer(0, UINT8))
+
+    def start(self, first: Pointer) -> None:
+        self._next.set(first.of(UINT8))
+
+    def advance(self) -> None:
+        """Take as many steps as one trip of the microkernel's loop has."""
+        for line in range(self._lines):
+            self._next.get().prefetch(line * CACHE_LINE, 2)
+        self._next.set(self._next.get() + self._step)
+
+
 @kernel
+def at_height(heights: Sequence[int], count: Any, body: Callable[[int], None]) -> None:
+    """Run the body for the lowest of these heights that has `count` rows."""
+    *shorter, height = heights
+    if not shorter or count > shorter[-1]:
+        body(height)
+    else:
+        at_height(shorter, count, body)
+
+
 def multiply(
     shape: Shape,
     heights: Sequence[int],
@@ -114,17 +156,21 @@ def multiply(
     accumulate: Callable[[Registers], None],
     result: Pointer,
     stride: Any,
+    adds: bool = False,
 ) -> None:
-    """Sum a tile of at least `count` rows from zero, and store it with this stride between rows."""
-    *shorter, height = heights
-    if not shorter or count > shorter[-1]:
+    """Sum a tile of at least `count` rows, and store it with this stride between rows. The sums
+    start from zero or, if it `adds`, from what is there."""
+
+    def body(height: int) -> None:
         sums = Registers((height, shape.vectors), lang.splat(0, shape.lanes, result.dtype))
+        places = {(i, j): i * stride + j * shape.lanes for i, j in np.ndindex(sums.shape)}
+        for at, offset in places.items() if adds else ():
+            sums[at] = result.load(offset, shape.lanes)
         accumulate(sums)
-        for i in unroll(height):
-            for j in unroll(shape.vectors):
-                result.store(i * stride + j * shape.lanes, sums[i, j])
-    else:
-        multiply(shape, shorter, count, accumulate, result, stride)
+        for at, offset in places.items():
+            result.store(offset, sums[at])
+
+    at_height(heights, count, body)
 
 
 def strided_rows(
@@ -147,14 +193,10 @@ def add_products(
     panels: Sequence[Pointer],
     stride: Dim,
     depth: Dim,
-    ahead: Pointer | None = None,
-    shares: int = PREFETCH_SHARES,
+    ahead: Prefetcher | None = None,
 ) -> None:
     """Add the products of `depth` elements of each row with the panels' columns, in order. A
-    panel has a row for each word of the depth, and this stride between them.
-
-    Meanwhile, prefetch from `ahead` one share of as many bytes as it reads of a panel.
-    """
+    panel has a row for each word of the depth, and this stride between them."""
     dot, lanes = shape.dot, shape.lanes
 
     def left(row: Pointer, k: Any) -> Number:
@@ -162,32 +204,36 @@ def add_products(
             return lang.splat(row[k], lanes)
         return lang.reinterpret(lang.splat(row.of(INT32)[k], lanes), dot.left)
 
-    def right(panel: Pointer, k: Any, j: int) -> Number:
-        bits = panel.load(k * stride + j * lanes * dot.group, lanes * dot.group)
+    def right(panel: Pointer, n: int, j: int) -> Number:
+        bits = panel.load(n * stride + j * lanes * dot.group, lanes * dot.group)
         if dot.group == 1:
             return arithmetic.from_memory(bits, dot.right, target)
         return lang.reinterpret(bits, dot.right)
 
-    def step(k: Any) -> None:
-        columns = [
-            [right(panel, k + n, j) for n in unroll(dot.words)]
-            for panel in panels
-            for j in unroll(shape.vectors)
-        ]
-        for i, row in enumerate(rows):
-            words = [left(row, k + n) for n in unroll(dot.words)]
-            for j, column in enumerate(columns):
-                pairs = list(zip(words, column, strict=True))
-                sums[i, j] = dot.add(target.features, sums[i, j], pairs)
+    def steps(k: Any, count: int) -> None:
+        for first in unroll(0, count, dot.words):
+            own = range(first, first + dot.words)
+            columns = [
+                [right(panel.get(), n, j) for n in own]
+                for panel in moving
+                for j in range(shape.vectors)
+            ]
+            for i, row in enumerate(rows):
+                words = [left(row, k + n) for n in own]
+                for j, column in enumerate(columns):
+                    pairs = list(zip(words, column, strict=True))
+                    sums[i, j] = dot.add(target.features, sums[i, j], pairs)
+        for panel in moving:
+            panel.set(panel.get() + count * stride)
 
-    line, size = CACHE_LINE // dot.right.itemsize, shape.width * dot.group
+    # Given an index into a panel, LLVM loads several steps' weights at once, and spills them.
+    moving = [lang.Variable(panel) for panel in panels]
     count = depth // dot.group
     unrolled = count // dot.unroll * dot.unroll
     for k in range(0, unrolled, dot.unroll):
-        for offset in unroll(0, 0 if ahead is None else size * dot.unroll // shares, line):
-            ahead.prefetch(k * (size // shares) + offset, 2)  # type: ignore[union-attr]
-        for n in unroll(0, dot.unroll, dot.words):
-            step(k + n)
+        if ahead is not None:
+            ahead.advance()
+        steps(k, dot.unroll)
     if unrolled != count:
         for k in range(unrolled, count, dot.words):
-            step(k)
+            steps(k, dot.words)

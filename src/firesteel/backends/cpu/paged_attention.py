@@ -68,7 +68,8 @@ def _tile(target: Target, panel: Strided) -> Shape:
     """The best tile that a page's columns are a whole number of."""
     columns = int(panel.shape[-1])
     lanes = math.gcd(target.lanes(FLOAT32), columns)
-    tile = next(tile for tile in target.tiles if columns % (tile.vectors * lanes) == 0)
+    tiles = target.tiles_for(dots.FMA, has_few_rows=True)
+    tile = next(tile for tile in tiles if columns % (tile.vectors * lanes) == 0)
     dot = dots.FMA if panel.dtype == FLOAT32 else dots.widening(panel.dtype)
     return Shape(tile.rows, tile.vectors, lanes, dot)
 

@@ -19,7 +19,7 @@ from firesteel.backends.cpu import arithmetic, microkernel
 from firesteel.backends.cpu.dots import Dot
 from firesteel.backends.cpu.elements import Scope, buffer
 from firesteel.backends.cpu.epilogue import Epilogue
-from firesteel.backends.cpu.microkernel import PREFETCH_SHARES, Shape
+from firesteel.backends.cpu.microkernel import Prefetcher, Shape
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.program import THREADS
 from firesteel.dtypes import FLOAT32, INT64
@@ -38,6 +38,8 @@ RESIDENT_BYTES = 192 * 1024
 # Otherwise this many rows share one trip of the weights from memory.
 _STREAMING_ROWS = 144
 _TASK_CYCLES = 20_000
+# With fewer tiles to a panel, memory cannot bring the next one in time.
+_LEAST_TILES = 4
 # Where this share of the taps is clear of the padding, few tiles have one that they could skip.
 _MOSTLY_INSIDE = 0.8
 # With fewer, one that is left over keeps the other threads waiting for long.
@@ -109,7 +111,7 @@ def pack_filters(w: Value, groups: int, tile: Shape) -> Value:
 
 def lower_matmul(a: Value, b: Value, target: Target, dot: Dot) -> Value:
     a, b = _in_whole_words(a, -1, dot), _in_whole_words(b, -2, dot)
-    tile = microkernel.choose(target, b.shape[-1], dot)
+    tile = microkernel.choose(target, b.shape[-1], dot).for_pitch(a.shape[-1])
     return emit(PackedMatMul(b.shape[-1], tile), a, microkernel.pack(b, tile.width, dot.group))
 
 
@@ -118,7 +120,8 @@ def lower_conv(conv: Conv, x: Value, w: Value, target: Target, dot: Dot, fill: i
         grouped = ops.reshape(x, (x.shape[0], conv.groups, w.shape[1], *x.shape[2:]))
         grouped, w = _in_whole_words(grouped, 2, dot), _in_whole_words(w, 1, dot)
         x = ops.reshape(grouped, (x.shape[0], conv.groups * w.shape[1], *x.shape[2:]))
-    tile = microkernel.choose(target, w.shape[0] // conv.groups, dot=dot)
+    tile = microkernel.choose(target, w.shape[0] // conv.groups, dot)
+    tile = tile.for_pitch(x.shape[1] * math.prod(window.stride for window in conv.windows[-1:]))
     inside = math.prod(map(convolutions.share_inside, conv.windows, x.shape[2:]))
     gains = inside < _MOSTLY_INSIDE and fill == 0 and w.dtype == FLOAT32
     finite = assume_below(w, math.inf) if gains else None  # Zero times infinity is NaN.
@@ -211,9 +214,9 @@ def generate_conv(spec: Kernel, target: Target) -> Dim:
     )
     row_offset = x.locate((sample, group * (x.shape[1] // conv.groups), *corner))
     offsets = row_offset, w.locate((group, panel, 0, 0))
-    padding = tuple(sliding), primitive.fill, primitive.skips_padding
+    problem = _Problem(primitive.tile, x, w, *sizes, depth, *offsets, epilogue, tuple(sliding))
     return _generate(
-        _Problem(primitive.tile, x, w, *sizes, depth, *offsets, epilogue, *padding), target
+        replace(problem, fill=primitive.fill, skips_padding=primitive.skips_padding), target
     )
 
 
@@ -259,12 +262,12 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
     stretches = symbolic.ceil_div(panels, blocking.panels)
     height, unsliced = tiles // symbolic.maximum(blocks, 1), p.batches * blocks * stretches
     for_all = symbolic.ceil_div(_TASKS_PER_THREAD * THREADS, symbolic.maximum(unsliced, 1))
-    slices = symbolic.maximum(symbolic.minimum(height // PREFETCH_SHARES, blocking.slices), for_all)
+    slices = symbolic.maximum(symbolic.minimum(height // _LEAST_TILES, blocking.slices), for_all)
     slices = symbolic.maximum(symbolic.minimum(slices, height), 1)
     extents = (p.batches, blocks, stretches, slices)
     task = symbolic.index("task", symbolic.product(extents))
     which_batch, block, stretch, piece = symbolic.unflatten(task, extents)
-    table = _RowTable(p, (blocking.tiles + 1) * tile.rows)
+    table = _RowTable(p, row, (blocking.tiles + 1) * tile.rows)
     sums = lang.local(tile.dot.sums, tile.rows * tile.width)
     panel_size = p.depth * p.taps * tile.width
 
@@ -273,7 +276,7 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
         here = here.at({batch: here.size(which_batch)})
         low, high = (lang.number(here.size((block + n) * tiles // blocks)) for n in (0, 1))
         first = low * tile.rows
-        table.fill(here, row, first, high * tile.rows, here.size(which_batch * blocks + block))
+        table.fill(here, first, high * tile.rows, here.size(which_batch * blocks + block))
         begin, end = (
             (low + (high - low) * here.size(piece + n) // slices) * tile.rows for n in (0, 1)
         )
@@ -283,26 +286,23 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
             while (lang.number(p.rows) == 1) & (start + tile.panels_for_one_row <= last):
                 _one_row(p, here.at({row: 0}), table, panel, start)
                 start += tile.panels_for_one_row
+        words = (end - begin) // tile.rows * (p.depth * p.taps // tile.dot.group)
+        ahead = None if blocking.is_resident else Prefetcher(tile, panel_size, words)
         for which_panel in range(start, last):
             offset = here.at({panel: which_panel}).size(p.panel_offset)
             weights = buffer(p.right.slot, p.right.dtype) + offset
-            share, top, stop = 0, begin, lang.minimum(end, p.rows)
+            top, stop, column = begin, lang.minimum(end, p.rows), which_panel * tile.width
+            if ahead is not None:
+                ahead.start(weights + p.right.strides[-3])
             while top < stop:
                 count = tile.next_height(stop - top)
-                ahead = weights + p.right.strides[-3] + share * (panel_size // PREFETCH_SHARES)
-                share, column = (share + 1) % PREFETCH_SHARES, which_panel * tile.width
                 for i in unroll(tile.rows):
                     p.epilogue.prefetch(here.at({row: top + i}), row, column, tile.width)
 
                 def accumulate(registers: Registers) -> None:
+                    left = table.rows(registers, top - first, count)
                     _over_taps(
-                        scope.target,
-                        p,
-                        registers,
-                        table,
-                        top - first,
-                        [weights],
-                        None if blocking.is_resident else ahead,
+                        scope.target, p, registers, table, top - first, left, [weights], ahead
                     )
 
                 microkernel.multiply(
@@ -326,7 +326,7 @@ def _one_row(p: _Problem, scope: Scope, table: _RowTable, panel: Dim, first: Any
     weights = [start + n * p.right.strides[-3] for n in unroll(count)]
 
     def accumulate(registers: Registers) -> None:
-        _over_taps(scope.target, p, registers, table, 0, weights, None)
+        _over_taps(scope.target, p, registers, table, 0, [table.address(0)], weights, None)
 
     microkernel.multiply(wide, [1], 1, accumulate, sums, wide.width)
     for n in range(count):
@@ -337,14 +337,14 @@ class _RowTable:
     """For each row of a block: the address under its first tap, and a bit for each tap that is
     inside the input. It is filled once for all the panels that a thread takes of that block."""
 
-    def __init__(self, p: _Problem, rows: int) -> None:
-        self.p = p
+    def __init__(self, p: _Problem, row: Dim, rows: int) -> None:
+        self.p, self.row = p, row
         self.holds = lang.memo()
         self.addresses, self.inside = lang.scratch(INT64, rows), lang.scratch(INT64, rows)
         self.zeros = lang.scratch(arithmetic.in_memory(p.left.dtype), p.depth if p.is_padded else 0)
 
     @kernel
-    def fill(self, scope: Scope, row: Dim, first: Any, end: Any, block: Any) -> None:
+    def fill(self, scope: Scope, first: Any, end: Any, block: Any) -> None:
         p = self.p
         if self.holds[0] != block + 1:
             self.holds[0] = block + 1
@@ -352,12 +352,23 @@ class _RowTable:
                 self.zeros[k] = p.fill
             for n in range(first, end + p.tile.rows):
                 # The rows that fill up a partial tile repeat the last row, and are not stored.
-                at = scope.at({row: lang.minimum(n, p.rows - 1)})
+                at = scope.at({self.row: lang.minimum(n, p.rows - 1)})
                 self.addresses[n - first] = (
                     buffer(p.left.slot, p.left.dtype) + at.size(p.row_offset)
                 ).address
                 if p.is_padded:
                     self.inside[n - first] = self._taps_inside(at)
+
+    def address(self, n: Any) -> Pointer:
+        return lang.pointer(self.addresses[n], self.zeros.dtype)
+
+    def rows(self, sums: Registers, top: Any, count: Any) -> list[Pointer]:
+        """A tile's. Where they are a constant distance apart, they need only one register."""
+        form = symbolic.affine(self.p.row_offset, [self.row])
+        if form is None or not isinstance(pitch := form[1][0], int) or self.p.is_padded:
+            return [self.address(top + i) for i in range(sums.shape[0])]
+        heights = self.p.tile.heights(self.p.rows)
+        return microkernel.strided_rows(heights, sums, self.address(top), pitch, count)
 
     def _taps_inside(self, scope: Scope) -> Any:
         bits: Any = 1
@@ -380,10 +391,11 @@ def _over_taps(
     sums: Registers,
     table: _RowTable,
     top: Any,
+    left: Sequence[Pointer],
     weights: Sequence[Pointer],
-    ahead: Pointer | None,
+    ahead: Prefetcher | None,
 ) -> None:
-    dtype, stride = table.zeros.dtype, p.right.strides[-2]
+    stride = p.right.strides[-2]
     tap = symbolic.index("tap", p.taps)
     position = symbolic.unflatten(tap, [window.size for window, *_ in p.sliding])
     shift = sum(
@@ -391,9 +403,7 @@ def _over_taps(
     )
     for number in range(p.taps):
         moved = lang.size(shift, {tap: number})
-        rows = [
-            lang.pointer(table.addresses[top + i], dtype) + moved for i in unroll(sums.shape[0])
-        ]
+        rows = [row + moved for row in left]
         has_products: Any = True
         if p.is_padded:
             inside = [table.inside[top + i] >> number & 1 for i in unroll(len(rows))]
@@ -402,9 +412,6 @@ def _over_taps(
                 lang.select(is_inside, row, table.zeros)
                 for is_inside, row in zip(inside, rows, strict=True)
             ]
-        further = (
-            None if ahead is None else ahead + number * (p.depth * p.tile.width // PREFETCH_SHARES)
-        )
         panels = [first + number * (p.depth // p.tile.dot.group * stride) for first in weights]
         if has_products:
-            microkernel.add_products(target, p.tile, sums, rows, panels, stride, p.depth, further)
+            microkernel.add_products(target, p.tile, sums, rows, panels, stride, p.depth, ahead)

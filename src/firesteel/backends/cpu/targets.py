@@ -49,6 +49,11 @@ class Target:
         # Intel's cores before Broadwell do not list prefetchw, but take it as a no-op.
         return triple, self.name.partition("+")[0], f"{features},+fast-dpwssd,+prfchw"
 
+    def tiles_for(self, dot: Dot, has_few_rows: bool = False) -> list[Tile]:
+        """Best first. With few rows, that is the lowest of those with the most sums."""
+        tiles = list(dict(self.dots).get(dot, self.tiles))
+        return sorted(tiles, key=lambda t: (-t.rows * t.vectors, t.rows)) if has_few_rows else tiles
+
     def fastest(self, weights: np.dtype) -> Dot:
         """The best way to multiply by int8 or int16 weights, if their values allow it."""
         return next(dot for dot, _ in self.dots if dot.right in (weights, INT16))
@@ -68,7 +73,8 @@ _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
 # A tile needs a register for each sum, one for each vector of weights, and one for the broadcast.
 # It needs a spare one too: with 4 by 3 on AVX2, LLVM spills a sum and the speed halves.
-_WIDE = (Tile(6, 4), Tile(8, 3), Tile(12, 2), Tile(12, 1))
+# With AVX-512, 12 by 2 reads half as many weights in a cycle as 6 by 4, from a panel half as large.
+_WIDE = (Tile(12, 2), Tile(8, 3), Tile(6, 4), Tile(12, 1))
 _NARROW = (Tile(6, 2), Tile(3, 3), Tile(8, 1))
 _NEON = (Tile(6, 4), Tile(8, 3), Tile(12, 1))
 # Where products are not added by the instruction that makes them, they take registers too.

@@ -104,7 +104,7 @@ class _Generator:
             self.runs = _runs(primitive.conv, x, sample, places)
         self.x, self.length = x, sum(run.length for run in self.runs)
         self.is_inside = symbolic.product(run.is_inside for run in (self.runs[0], self.runs[-1]))
-        # For a tile whose inputs are computed, or meet the padding.
+        # For a tile whose inputs are computed, or whose windows are uneven or meet the padding.
         self.copies = lang.scratch(arithmetic.in_memory(x.dtype), self.tile.rows * self.length)
         per_cycle = int(2 * self.tile.lanes * self.tile.dot.speed)
         self.row_cycles = self.columns * (self.length + 8) // per_cycle + 1
@@ -136,13 +136,13 @@ class _Generator:
                     still, final = self.scope.at({self.step: 0}), self.rows - 1
                     self._pixels(
                         lambda i: still.at({self.row: lang.minimum(top + i, final)}),
-                        self.is_inside != 1,
+                        self.is_inside != 1 or len(self.runs) > 1,
                     )
 
     @kernel
-    def _pixels(self, pixel: Callable[[Any], Scope], meets_padding: bool) -> None:
+    def _pixels(self, pixel: Callable[[Any], Scope], copies_windows: bool) -> None:
         scopes, x = [pixel(i) for i in unroll(self.tile.rows)], self.x
-        if isinstance(x, Term) or meets_padding:
+        if isinstance(x, Term) or copies_windows:
             for n in range(len(scopes)):
                 if isinstance(x, Term):
                     self._prologue(x, pixel(n), self.copies + n * self.length)

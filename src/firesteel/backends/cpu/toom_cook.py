@@ -68,7 +68,7 @@ class Transform:
 
     @functools.cached_property
     def for_inputs(self) -> np.ndarray:
-        points = self._points
+        points = self.points
         roots = [[other for other in points if other != point] for point in points] + [points]
         rows = [np.atleast_1d(np.poly(some))[::-1] for some in roots]
         return np.array([np.pad(row, (0, self.inputs - len(row))) for row in rows])
@@ -80,27 +80,32 @@ class Transform:
             return np.vstack([p.for_filters @ x for p, x in zip(self.phases, picks, strict=True)])
         if self.taps == 1:
             return np.ones((1, 1))
-        divisors = [*(self._divisors / self.gain), 1.0]
-        matrix = self._powers(self.taps) / np.array(divisors)[:, None]
+        matrix = self.powers(self.taps) * self.scales[:, None]
         return np.rint(matrix) if self.is_whole else matrix
+
+    @property
+    def scales(self) -> np.ndarray:
+        """With no stride, a transformed filter is its polynomial at a point, times one of these."""
+        return np.array([*(self.gain / self._divisors), 1.0])
 
     @functools.cached_property
     def for_outputs(self) -> np.ndarray:
         # The point at infinity takes its gain here, which keeps the transformed filters small.
-        return self._powers(self.outputs).T * [*[1] * len(self._points), self.gain]
+        return self.powers(self.outputs).T * [*[1] * len(self.points), self.gain]
 
     @property
-    def _points(self) -> tuple[float, ...]:
+    def points(self) -> tuple[float, ...]:
+        """All but the last, which is infinity."""
         return (_WHOLE_POINTS if self.is_whole else _POINTS)[self.inputs]
 
     @property
     def _divisors(self) -> np.ndarray:
-        points = self._points
+        points = self.points
         return np.array([np.prod([a - b for b in points if b != a]) for a in points])
 
-    def _powers(self, count: int) -> np.ndarray:
+    def powers(self, count: int) -> np.ndarray:
         """Evaluate a polynomial at each point, and at infinity."""
-        finite = np.vander(self._points, count, increasing=True)
+        finite = np.vander(self.points, count, increasing=True)
         return np.vstack([finite, np.eye(count)[-1]])
 
 
@@ -113,6 +118,11 @@ def choices(taps: int, stride: int, most_inputs: int, is_whole: bool) -> list[Tr
     found = [Transform(n - longest + 1, taps, is_whole, stride) for n in sizes]
     has_points = (all(p.taps == 1 or p.inputs in _POINTS for p in x.phases) for x in found)
     return [] if is_whole and stride > 1 else list(itertools.compress(found, has_points))
+
+
+def two_axes(transforms: Sequence[Transform]) -> list[Transform]:
+    """The outer and the inner of the transforms, which change no more than two axes."""
+    return [Transform(1, 1), Transform(1, 1), *(t for t in transforms if t.inputs > 1)][-2:]
 
 
 def _combine(weights: Sequence[float], values: Sequence[Number]) -> Number:
@@ -128,14 +138,22 @@ def _combine(weights: Sequence[float], values: Sequence[Number]) -> Number:
 
 
 def forward(transform: Transform, values: Sequence[Number]) -> list[Number]:
-    """Transform inputs. The rows for two opposite points share their even and odd halves."""
+    """Transform inputs."""
     if (stride := transform.stride) > 1:
         return [
             x for n, part in enumerate(transform.phases) for x in forward(part, values[n::stride])
         ]
-    if transform.taps == 1:
-        return list(values)
-    first, *paired, last = transform.for_inputs
+    return list(values) if transform.taps == 1 else _in_pairs(transform.for_inputs, values)
+
+
+def at_points(transform: Transform, taps: Sequence[Number]) -> list[Number]:
+    """Transform filters, all but for their `scales`."""
+    return list(taps) if transform.taps == 1 else _in_pairs(transform.powers(transform.taps), taps)
+
+
+def _in_pairs(matrix: np.ndarray, values: Sequence[Number]) -> list[Number]:
+    """The rows for two opposite points share their even and odd halves."""
+    first, *paired, last = matrix
     results = [_combine(first, values)]
     for plus, minus in zip(paired[::2], paired[1::2], strict=True):
         even = _combine((plus + minus) / 2, values)

@@ -15,7 +15,7 @@ from firesteel import ops, symbolic
 from firesteel.backends import convolutions
 from firesteel.backends.cpu import microkernel, toom_cook
 from firesteel.backends.cpu.dots import FMA, Dot
-from firesteel.backends.cpu.product import PackedConv, lower_matmul, pack_filters
+from firesteel.backends.cpu.product import RESIDENT_BYTES, PackedConv, lower_matmul, pack_filters
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.toom_cook import Transform
 from firesteel.dtypes import FLOAT32, INT32
@@ -27,20 +27,35 @@ from firesteel.symbolic import Dim, Shape
 Transforms: TypeAlias = tuple[Transform, ...]
 
 LARGEST_WEIGHT = 2.0**20
+BLOCK_PATCHES = 24
+"""How many patches share one trip of the filters through the cache."""
 _FEW_CHANNELS = 128
 # With more, a block of transformed inputs is far larger than the second-level cache.
 _MOST_POINTS = 64
 # For the cost model: the cycles that a transform takes for one vector at one point.
 _TRANSFORM_CYCLES = 4
+# And for one vector of filters, which is mostly its store and the extra trips of the sums.
+_FILTER_CYCLES = 2
+CHUNK = 16
+"""How many channels' filters a kernel transforms at a time. They stay in the first-level cache."""
+
+
+@dataclass(frozen=True)
+class Method:
+    transforms: Transforms
+    # Filters are stored plain, a quarter of the size, and transformed for each block of patches.
+    defers_filters: bool = False
 
 
 @dataclass(frozen=True)
 class WinogradConv(Primitive):
-    """`PackedConv` whose second input is the transformed filters, by group, panel and point.
-    With floats, the plain ones are a third."""
+    """`PackedConv` with other filters. The transformed ones, unless they are deferred, are
+    `[group, panel, point, channel, column]`. With floats, the last input is the plain ones:
+    `[group, panel, tap, channel, column]`, or with the channel before the tap if deferred."""
 
     direct: PackedConv
-    transforms: tuple[Transform, ...]
+    transforms: Transforms
+    defers_filters: bool = False
 
     takes_epilogue = True
 
@@ -48,13 +63,14 @@ class WinogradConv(Primitive):
         return self.direct.infer(*inputs)
 
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        x, transformed, *plain = inputs
-        if not plain:
-            by_point = transformed.reshape(*transformed.shape[:3], -1)
+        x, filters, tile = inputs[0], inputs[-1], self.direct.tile
+        if tile.dot.sums == FLOAT32:
+            by_tap = filters.swapaxes(2, 3) if self.defers_filters else filters
+        else:
+            by_point = filters.reshape(*filters.shape[:3], -1)
             by_tap = np.rint(np.linalg.pinv(self.for_filters) @ by_point)
-            tile = self.direct.tile
-            plain = [by_tap.reshape(*by_tap.shape[:2], -1, tile.width * tile.dot.group)]
-        return self.direct.evaluate(sizes, x, *plain)
+        panels = by_tap.reshape(*by_tap.shape[:2], -1, tile.width * tile.dot.group)
+        return self.direct.evaluate(sizes, x, panels)
 
     def products(self, result: Shape, *inputs: Shape) -> Dim:
         return self.direct.products(result, *inputs)
@@ -79,9 +95,9 @@ class WinogradConv(Primitive):
 
 def choose(
     conv: Conv, shape: Shape, filters: int, target: Target, plain: Dot = FMA, dot: Dot | None = FMA
-) -> tuple[float, Transforms | None]:
+) -> tuple[float, Method | None]:
     """The fewest cycles that each group of a convolution can take, for an input like this, and the
-    transforms for that, or None if the direct one is the cheapest. The direct one multiplies with
+    method for that, or None if the direct one is the cheapest. The direct one multiplies with
     `plain`, and the others with `dot`, if there is one."""
     is_regular = all(1 in (w.stride, w.dilation) for w in conv.windows)
     sizes = [window.size for window in conv.windows if window.size > 1]
@@ -90,21 +106,27 @@ def choose(
     tile = microkernel.choose(target, filters // conv.groups, dot=other)
     channels, is_whole = int(shape[1]) // conv.groups, other.sums != FLOAT32
     filters = -(-filters // conv.groups // tile.width) * tile.width
-    direct = tuple(Transform(1, window.size) for window in conv.windows)
+    direct = Method(tuple(Transform(1, window.size) for window in conv.windows))
     # The direct kernel skips padding, which is much of what a dilated window reads of a small map.
     dilated = (pair for pair in zip(conv.windows, shape[2:], strict=True) if pair[0].dilation > 1)
     inside = 1 if is_whole else math.prod(itertools.starmap(convolutions.share_inside, dilated))
 
-    def cycles(transforms: Transforms) -> float:
-        patches = symbolic.hint(symbolic.product(patch_counts(conv, shape, transforms)))
+    def patches_of(method: Method) -> int:
+        return symbolic.hint(symbolic.product(patch_counts(conv, shape, method.transforms)))
+
+    def cycles(method: Method) -> float:
+        transforms, patches = method.transforms, patches_of(method)
         points = math.prod(transform.inputs for transform in transforms)
-        own = plain if transforms is direct else other
+        own = plain if method is direct else other
         products = patches * channels * filters / (2 * tile.lanes * own.speed)
-        products *= inside if transforms is direct else 1
+        products *= inside if method is direct else 1
         stored = math.prod(len(set(transform.filters)) for transform in transforms) / points
+        if method.defers_filters:
+            stored = math.prod(sizes) / points
+            products += channels * filters / tile.lanes * _FILTER_CYCLES
         traffic = stored * channels * filters * own.right.itemsize / target.memory_bytes
         vectors = -(-channels // input_lanes(channels, tile.lanes)) + filters / tile.lanes
-        changing = 0 if transforms is direct else patches * vectors * _TRANSFORM_CYCLES
+        changing = 0 if method is direct else patches * vectors * _TRANSFORM_CYCLES
         return points * (math.hypot(products, traffic) + changing)
 
     # Errors multiply from axis to axis and grow with the channels, and the longest has the most.
@@ -113,7 +135,11 @@ def choose(
     every = itertools.product(
         *(toom_cook.choices(w.size, w.stride, longest, is_whole) for w in conv.windows)
     )
-    options = (x for x in every if 1 < math.prod(t.inputs for t in x) <= _MOST_POINTS)
+    options = [Method(x) for x in every if 1 < math.prod(t.inputs for t in x) <= _MOST_POINTS]
+    is_dense = all(window.stride == 1 for window in conv.windows if window.size > 1)
+    streams = channels * filters * math.prod(sizes) * FLOAT32.itemsize > RESIDENT_BYTES
+    if dot == FMA and is_dense and streams and channels % CHUNK == 0:
+        options += [Method(x.transforms, True) for x in options if patches_of(x) <= BLOCK_PATCHES]
     fills_vectors = channels % 4 == 0 or (channels > tile.lanes and not is_whole)
     best = min([direct, *(options if applies and fills_vectors else ())], key=cycles)
     return cycles(best), None if best is direct else best
@@ -124,9 +150,10 @@ def input_lanes(channels: int, lanes: int) -> int:
     return lanes if channels > lanes else math.gcd(channels, lanes)
 
 
-def is_exact(transforms: Transforms, largest: float, w: np.ndarray) -> bool:
+def is_exact(method: Method, largest: float, w: np.ndarray) -> bool:
     """Whether whole transforms of these weights, and of inputs up to `largest`, fit in int16, and
     the sums keep all their bits when the transforms' gain shifts them left."""
+    transforms = method.transforms
     inputs, filters = (
         math.prod(abs(getattr(t, matrix)).sum(1).max() for t in transforms)
         for matrix in ("for_inputs", "for_filters")
@@ -140,15 +167,19 @@ def lower(
     conv: Conv,
     x: Value,
     w: Value,
-    transforms: Transforms,
+    method: Method,
     target: Target,
     dot: Dot = FMA,
     fill: int = 0,
 ) -> Value:
     """Float weights are below `LARGEST_WEIGHT`. One of -0.0 stands for a tap that is not there."""
     tile, channels = microkernel.choose(target, w.shape[0] // conv.groups, dot=dot), w.shape[1]
-    primitive = WinogradConv(PackedConv(conv, w.shape[0], tile, fill), transforms)
+    tile = tile if method.defers_filters else tile.for_pitch(channels)
+    primitive = WinogradConv(PackedConv(conv, w.shape[0], tile, fill), **vars(method))
     packed, matrix = pack_filters(w, conv.groups, tile), primitive.for_filters
+    apart = ops.reshape(packed, (conv.groups, -1, matrix.shape[1], channels, tile.width))
+    if method.defers_filters:
+        return emit(primitive, x, ops.move_axis(apart, 2, 3))
     by_tap = ops.reshape(ops.cast(packed, FLOAT32), (-1, matrix.shape[1], channels * tile.width))
     left = ops.broadcast_to(ops.constant(matrix, FLOAT32), (by_tap.shape[0], *matrix.shape))
     transformed = left @ by_tap
@@ -156,7 +187,7 @@ def lower(
         transformed = lower_matmul(left, by_tap, target, FMA)
     transformed = ops.cast(ops.cast(transformed, dot.sums), dot.right)
     shape = (conv.groups, -1, len(matrix), channels, tile.width)
-    plain = [ops.cast(packed, dot.right)] if dot.sums == FLOAT32 else []
+    plain = [ops.cast(apart, dot.right)] if dot.sums == FLOAT32 else []
     return emit(primitive, x, ops.reshape(transformed, shape), *plain)
 
 

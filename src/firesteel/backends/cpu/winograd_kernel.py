@@ -17,31 +17,24 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from firesteel import lang, symbolic
-from firesteel.backends.cpu import arithmetic, microkernel, toom_cook
+from firesteel.backends.cpu import arithmetic, toom_cook
 from firesteel.backends.cpu.elements import Scope
 from firesteel.backends.cpu.epilogue import Epilogue
-from firesteel.backends.cpu.product import RESIDENT_BYTES
 from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.toom_cook import Transform
 from firesteel.backends.cpu.winograd import WinogradConv, input_lanes, patch_counts
+from firesteel.backends.cpu.winograd_products import DeferredProducts, Products
 from firesteel.backends.program import THREADS
 from firesteel.dtypes import FLOAT32, INT16, INT32, INT64
 from firesteel.lang import Number, Pointer, Registers, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, Strided
 from firesteel.symbolic import Dim
 
-# This many patches share one trip of the transformed filters through the cache.
-_BLOCK_PATCHES = 24
-# If the filters stay in the second-level cache anyway, this many keep the products in the first.
-_FEW_PATCHES = 8
-_PREFETCH_SHARES = 2
 # A patch is computed directly if an input is 2**8 times the largest that some output sees, or if
 # a transform could overflow. Both are compared on the bits of magnitudes.
 _SPREAD_BITS = 8 << 23
-_HUGE_BITS = (127 + 100) << 23
+_HUGE_BITS = (127 + 90) << 23
 _ONE_BITS = 127 << 23
 
 
@@ -60,7 +53,7 @@ def _separably(
     write: Callable[[int, Number], None],
 ) -> None:
     """Transform a patch along each axis. Reading late and writing early keeps few values live."""
-    outer, inner = [Transform(1, 1), *(t for t in transforms if t.inputs > 1)][-2:]
+    outer, inner = toom_cook.two_axes(transforms)
     columns = [
         function(outer, [read(row * inner.inputs + column) for row in range(outer.inputs)])
         for column in range(inner.inputs)
@@ -75,11 +68,10 @@ class _Generator:
     def __init__(self, spec: Kernel, target: Target) -> None:
         primitive = spec.primitive
         assert isinstance(primitive, WinogradConv)
-        self.x, self.filters_in, *self.direct = (x for x in spec.operands if isinstance(x, Strided))
+        self.x, *filters = (x for x in spec.operands if isinstance(x, Strided))
+        self.filters_in, self.plain = filters[0], filters[-1]
         self.scope, self.transforms = Scope(target), primitive.transforms
-        # Points that share their filters are multiplied one after the other.
-        self.filter_rows, self.points = sorted(primitive.filters), len(primitive.filters)
-        self.slots = np.argsort(np.argsort(primitive.filters, stable=True)).tolist()
+        self.points = len(primitive.filters)
         self.tile, self.windows = primitive.direct.tile, primitive.direct.conv.windows
         self.groups = primitive.direct.conv.groups
         self.group = symbolic.index("group", self.groups)
@@ -100,18 +92,10 @@ class _Generator:
         self.epilogue = Epilogue(spec, position, column, self.tile.lanes)
 
         dot, self.fill = self.tile.dot, primitive.direct.fill
-        size = dot.right.itemsize * len(set(self.filter_rows)) * self.channels * self.filters
-        is_resident = size <= RESIDENT_BYTES
-        self.block_tiles = max(
-            (_FEW_PATCHES if is_resident else _BLOCK_PATCHES) // self.tile.rows, 1
-        )
-        rows = self.block_tiles * self.tile.rows + 1  # A partial tile may store one row too many.
-        # The extra line keeps the points of one patch from falling in the same cache set.
-        self.input_stride = rows * self.channels + lang.CACHE_LINE // dot.left.itemsize
-        self.product_stride = rows * self.tile.width + lang.CACHE_LINE // 4
-        self.inputs = lang.scratch(dot.left, self.points * self.input_stride)
-        self.products = lang.scratch(dot.sums, self.points * self.product_stride)
-        self.is_unsafe = lang.scratch(INT64, rows)
+        self.defers_filters = primitive.defers_filters
+        kind = DeferredProducts if self.defers_filters else Products
+        self.block = kind(primitive, self.channels, self.patches, target)
+        self.is_unsafe = lang.scratch(INT64, self.block.rows)
         self.zeros = lang.scratch(self.x.dtype, self.channels)
         self.pixels = lang.local(INT64, self.points)
         self.outputs = lang.local(
@@ -125,10 +109,8 @@ class _Generator:
         # Smaller blocks read the filters more often, so they are only for threads that would idle.
         panels = self.filters_in.shape[:2]
         for_all = symbolic.maximum(THREADS // symbolic.product(panels), 1)
-        blocks = symbolic.ceil_div(tiles, self.block_tiles * for_all) * for_all
+        blocks = symbolic.ceil_div(tiles, self.block.tiles * for_all) * for_all
         extents = (symbolic.minimum(blocks, tiles), *panels)
-        offsets = lang.local(INT64, self.points)
-        offsets.store(0, lang.number([n * self.channels * tile.width for n in self.filter_rows]))
         task = symbolic.index("task", symbolic.product(extents))
         block, group, panel = symbolic.unflatten(task, extents)
         for number in parallel(symbolic.product(extents)):
@@ -143,12 +125,11 @@ class _Generator:
                 for channel in range(self.channels):
                     self.zeros[channel] = self.fill
                 for n in range(count):
-                    self._transform_inputs(here.at({self.patch: first + n}), n)
+                    self._transform_inputs(here.at({self.patch: first + n}), count, n)
             filters = here.pointer(self.filters_in, (self.group, panel, 0, 0, 0))
-            for point in range(self.points):
-                self._multiply(filters + offsets[point], point, count)
-                for n in range(point * count // self.points, (point + 1) * count // self.points):
-                    self._prefetch(here.at({self.patch: first + n}), panel)
+            self.block.multiply(
+                filters, count, lambda n: self._prefetch(here.at({self.patch: first + n}), panel)
+            )
             for n in range(count):
                 self._finish(here.at({self.patch: first + n}), n, panel)
 
@@ -178,7 +159,7 @@ class _Generator:
         return inside
 
     @kernel
-    def _transform_inputs(self, scope: Scope, row: Any) -> None:
+    def _transform_inputs(self, scope: Scope, count: Number, row: Any) -> None:
         inside = self._locate_pixels(scope)
         lanes = input_lanes(self.channels, self.tile.lanes)
         # These inputs bound the largest that each output sees from below.
@@ -190,7 +171,6 @@ class _Generator:
         for first in range(0, self.channels, lanes):
             # A last vector overlaps the one before it.
             channel = lang.minimum(first, self.channels - lanes) if self.channels % lanes else first
-            result = self.inputs + (row * self.channels + channel)
 
             def read(n: int) -> Number:
                 x = lang.pointer(self.pixels[n], FLOAT32).load(channel, lanes)
@@ -199,7 +179,7 @@ class _Generator:
                 return x
 
             def write(n: int, x: Number) -> None:
-                result.store(self.slots[n] * self.input_stride, x)
+                self.block.input(count, row, channel, n).store(0, x)
 
             _separably(toom_cook.forward, self.transforms, read, write)
         tops = [lang.across(lang.maximum, largest[n]) for n in unroll(largest.shape[0])]
@@ -212,38 +192,9 @@ class _Generator:
         self.is_unsafe[row] = lang.cast((top - least > _SPREAD_BITS) | (top > _HUGE_BITS), INT64)
 
     @kernel
-    def _multiply(self, weights: Pointer, point: Any, count: Number) -> None:
-        tile, size = self.tile, self.channels * self.tile.width
-        heights = tile.heights(self.patches)
-        share, top = 0, lang.number(0)
-        while top < count:
-            height = tile.next_height(count - top)
-            left = self.inputs + (point * self.input_stride + top * self.channels)
-            ahead = weights + (2 * size + share * (size // _PREFETCH_SHARES))
-            share = (share + 1) % _PREFETCH_SHARES
-
-            def accumulate(sums: Registers) -> None:
-                rows = microkernel.strided_rows(heights, sums, left, self.channels, height)
-                microkernel.add_products(
-                    self.scope.target,
-                    tile,
-                    sums,
-                    rows,
-                    [weights],
-                    tile.width * tile.dot.group,
-                    self.channels,
-                    ahead,
-                    _PREFETCH_SHARES,
-                )
-
-            result = self.products + (point * self.product_stride + top * tile.width)
-            microkernel.multiply(tile, heights, height, accumulate, result, tile.width)
-            top += height
-
-    @kernel
     def _outputs(self, scope: Scope, row: Any, panel: Dim) -> None:
         if self.is_unsafe[row]:
-            self._directly(scope, scope.pointer(self.direct[0], (self.group, panel, 0, 0)))
+            self._directly(scope, scope.pointer(self.plain, (self.group, panel, 0, 0, 0)))
         else:
             self._transform_products(row, lambda x: x)
 
@@ -251,11 +202,10 @@ class _Generator:
     def _transform_products(self, row: Any, scaled: Callable[[Number], Number]) -> None:
         width, lanes = self.tile.width, self.tile.lanes
         for column in range(0, width, lanes):
-            products = self.products + (row * width + column)
             _separably(
                 toom_cook.backward,
                 self.transforms,
-                lambda n: products.load(self.slots[n] * self.product_stride, lanes),
+                lambda n: self.block.product(row, column, n),
                 lambda n, x: self.outputs.store(n * width + column, scaled(x)),
             )
 
@@ -306,7 +256,8 @@ class _Generator:
         )
         places = symbolic.unflatten(output, outputs), symbolic.unflatten(tap, taps)
         under = [at * w.stride + t for w, at, t in zip(self.windows, *places, strict=True)]
-        pixel = symbolic.flatten(under, inputs)
+        pixel, strides = symbolic.flatten(under, inputs), self.plain.strides[2:4]
+        by_tap, by_channel = strides[::-1] if self.defers_filters else strides
         for n in range(math.prod(outputs)):
             for column in range(0, tile.width, tile.lanes):
                 total = lang.splat(0.0, tile.lanes)
@@ -315,9 +266,7 @@ class _Generator:
                         self.pixels[scope.at({output: n, tap: t}).size(pixel)], FLOAT32
                     )
                     for c in range(self.channels):
-                        bits = filters.load(
-                            (t * self.channels + c) * tile.width + column, tile.lanes
-                        )
+                        bits = filters.load(t * by_tap + c * by_channel + column, tile.lanes)
                         narrow = arithmetic.from_memory(bits, tile.dot.right, scope.target)
                         weights = lang.cast(narrow, FLOAT32)
                         is_absent = lang.bitcast(weights, INT32) == -(2**31)
@@ -329,18 +278,17 @@ class _WholeGenerator(_Generator):
     """Transformed inputs and filters are int16. Sums may wrap, since only the outputs must fit."""
 
     @kernel
-    def _transform_inputs(self, scope: Scope, row: Any) -> None:
+    def _transform_inputs(self, scope: Scope, count: Number, row: Any) -> None:
         self._locate_pixels(scope)
         lanes = math.gcd(2 * self.tile.lanes, self.channels)
         for channel in range(0, self.channels, lanes):
-            result = self.inputs + (row * self.channels + channel)
             _separably(
                 toom_cook.forward,
                 self.transforms,
                 lambda n: lang.cast(
                     lang.pointer(self.pixels[n], self.x.dtype).load(channel, lanes), INT16
                 ),
-                lambda n, x: result.store(self.slots[n] * self.input_stride, x),
+                lambda n, x: self.block.input(count, row, channel, n).store(0, x),
             )
 
     def _outputs(self, scope: Scope, row: Any, panel: Dim) -> None:
