@@ -174,3 +174,13 @@ def test_tensors_that_share_a_slot_share_its_middle():
 
     (arena,) = (x for x in schedule(graphs.trace(body, (8, 32)), 8).steps if hasattr(x, "block"))
     assert len({offset + buffer.bytes // 2 for buffer, offset in arena.offsets.items()}) == 2
+
+
+def test_a_pad_that_is_read_at_a_skew_is_stored():
+    def shifted(x):
+        n = x.shape[0]
+        rows = ops.reshape(ops.pad(x, (0, 1), (0, 0)), (2 * n + 1, n))[1:]
+        return ops.softmax(ops.reshape(rows, (n, 2 * n))[:, :n])
+
+    engine = graphs.check(shifted, graphs.random(9, 18))
+    assert graphs.kinds(engine) == ["map", "reduce"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from firesteel import dtypes
 from firesteel.graph import Value
+from firesteel.graph.primitives import Map
 from firesteel.ops import views
 from firesteel.ops.elementwise import (
     cast,
@@ -86,9 +87,24 @@ def softsign(x: Value) -> Value:
 @in_float32
 def mish(x: Value) -> Value:
     """`x * tanh(softplus(x))`, with one exponential."""
+    return x * _mish_gate(x)
+
+
+def tanh_or_mish_gate(y: Value) -> Value:
+    """`tanh(y)`. Before opset 18 a Mish is spelled out, and its softplus is found by making it
+    again, since equal nodes merge."""
+    x = y
+    for function in ("add", "max"):
+        if x.primitive != Map(function, y.dtype):
+            return tanh(y)
+        x = x.operands[0]
+    return _mish_gate(x) if softplus(x) is y else tanh(y)
+
+
+def _mish_gate(x: Value) -> Value:
     grown = exp(minimum(x, _MISH_IS_LINEAR))
     numerator = grown * (grown + 2)
-    return x * (numerator / (numerator + 2))
+    return numerator / (numerator + 2)
 
 
 def _halves(x: Value, axis: int) -> list[Value]:

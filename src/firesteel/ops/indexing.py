@@ -6,9 +6,9 @@ from firesteel import dtypes, symbolic
 from firesteel.errors import DataError
 from firesteel.graph import Value, emit
 from firesteel.graph.core import VALUE
-from firesteel.graph.primitives import Gather, Scatter, View
+from firesteel.graph.primitives import Concat, Gather, Scatter, View
 from firesteel.ops import elementwise, reductions, views
-from firesteel.ops.sizes import arange, iota, known_sizes, require, to_size
+from firesteel.ops.sizes import arange, formula, iota, known_sizes, require, to_size
 from firesteel.symbolic import Dim
 
 # An error names the inputs that an index came from, if they are within this many nodes of it.
@@ -18,6 +18,9 @@ _ORIGIN_DEPTH = 6
 def checked_index(index: Value, extent: Dim) -> Value:
     """`index` as int64 from 0 to `extent - 1`. A negative one counts from the end, and one out of
     range fails the run."""
+    index = _from_its_part(index)
+    if (regular := _regular_index(index, extent)) is not None:
+        return regular
     if (distinct := _without_repeats(index)) is not index:
         axes = zip(symbolic.axes(index.shape), index.shape, distinct.shape, strict=True)
         position = [at if n == kept else 0 for at, n, kept in axes]
@@ -26,9 +29,43 @@ def checked_index(index: Value, extent: Dim) -> Value:
     index = elementwise.cast(index, dtypes.INT64)
     possible = symbolic.maximum(symbolic.at_least(extent, 1), symbolic.equal(index.size, 0))
     require(possible, f"an index{origin} points into an empty axis", error=DataError)
-    message = ("index ", VALUE, f"{origin} is out of range for an axis of size ", extent)
-    index = elementwise.check(index, (index >= -extent) & (index < extent), *message)
+    is_valid = (index >= -extent) & (index < extent)
+    index = elementwise.check(index, is_valid, *_out_of_range(VALUE, extent, origin))
     return elementwise.where(index < 0, index + extent, index)
+
+
+def _out_of_range(index: Dim, extent: Dim, origin: str = "") -> tuple[str | Dim, ...]:
+    return "index ", index, f"{origin} is out of range for an axis of size ", extent
+
+
+def _from_its_part(index: Value) -> Value:
+    """A view that reads one part of a concatenation, as a view of that part. An exporter spells an
+    assignment to a slice as a scatter, and concatenates a range for each axis as its indices."""
+    if isinstance(view := index.primitive, View):
+        (whole,), position = index.operands, list(view.index)
+        if isinstance(concat := whole.primitive, Concat):
+            for part in whole.operands:
+                at, n = position[concat.axis], part.shape[concat.axis]
+                if symbolic.never_negative(at) and symbolic.never_negative(n - 1 - at):
+                    return views.view(part, view.shape, position)
+                position[concat.axis] -= n
+    return index
+
+
+def _regular_index(index: Value, extent: Dim) -> Value | None:
+    """Indices in equal steps, as an expression. One guard checks them all, and a kernel sees them
+    as strides."""
+    axes = symbolic.axes(index.shape)
+    if (at := formula(index, axes)) is None or (form := symbolic.affine(at, axes)) is None:
+        return None
+    reaches = (symbolic.maximum(s, 0) * (n - 1) for s, n in zip(form[1], index.shape, strict=True))
+    last = form[0] + sum(reaches)
+    fits = symbolic.maximum(symbolic.at_least(extent - 1, last), symbolic.equal(index.size, 0))
+    may_wrap = max(map(abs, symbolic.bounds(last))) >= 2**63
+    if fits == 0 or may_wrap or not symbolic.never_negative(at):
+        return None
+    require(fits, *_out_of_range(last, extent), error=DataError)
+    return iota(index.shape, at)
 
 
 def _without_repeats(index: Value) -> Value:
@@ -106,6 +143,9 @@ def take_along_axis(x: Value, index: Value, axis: int) -> Value:
 
 def flat_nonzero(mask: Value) -> Value:
     """The row-major offsets of the true elements. Their count is a new size."""
+    source = mask.operands[0] if isinstance(mask.primitive, View) else mask
+    if source.data is not None and source.size == 1 and source.recipe is None and source.data.all():
+        return arange(mask.size)  # As PyTorch has spelled a range.
     flat = views.reshape(elementwise.cast(mask, dtypes.BOOL), [mask.size])
     totals = reductions.scan("add", elementwise.cast(flat, dtypes.INT64), 0)
     last = views.narrow(views.pad(totals, [1], [0]), 0, mask.size, 1)

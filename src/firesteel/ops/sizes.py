@@ -1,5 +1,6 @@
 """Between sizes and tensors: guards, shapes as data, and sizes that come from data."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from firesteel import dtypes, errors, symbolic
 from firesteel.graph import Failure, Value, builder, emit, emit_all, folding
 from firesteel.graph.control import Bind, Guard
 from firesteel.graph.primitives import Concat, Iota, Map, Table, View, concrete
-from firesteel.symbolic import Dim
+from firesteel.symbolic import Dim, Shape
 
 MAX_BOUND = 4096
 """How many sizes one tensor may give at run time. Each is a symbol, and a step of the plan."""
@@ -63,6 +64,38 @@ def iota(shape: Sequence[Dim], expression: Dim, dtype: DTypeLike = dtypes.INT64)
 
 def arange(count: Dim, dtype: DTypeLike = dtypes.INT64) -> Value:
     return iota([count], symbolic.axes([count])[0], dtype)
+
+
+def formula(x: Value, position: Shape, depth: int = _LOOK_BACK) -> Dim | None:
+    """An element of an int64 tensor as an expression of its position, if it is one."""
+    if x.dtype != dtypes.INT64 or x.recipe is not None or x.size == 0:
+        return None
+    match x.primitive:
+        case View() as view:
+            return formula(x.operands[0], view.at(position), depth)
+        case Iota() as expression:
+            return expression.at(position)
+        case Table(entries=(entry,)):
+            return entry
+        case Map("add" | "sub" | "mul" as function) if depth:
+            a, b = (formula(each, position, depth - 1) for each in x.operands)
+            is_known = a is not None and b is not None
+            is_linear = function != "mul" or isinstance(a, int) or isinstance(b, int)
+            return getattr(operator, function)(a, b) if is_known and is_linear else None
+    return None if x.data is None else _progression(x.data, position)
+
+
+def _progression(data: np.ndarray, position: Shape) -> Dim | None:
+    """An element of a constant that takes equal steps along each axis."""
+    if max(-int(data.min()), int(data.max())) > symbolic.MAX_SIZE:
+        return None
+    total: Dim = int(data.flat[0])
+    for axis, at in enumerate(position):
+        if (steps := np.diff(data, axis=axis)).size:
+            if steps.min() != steps.max():
+                return None
+            total += int(steps.flat[0]) * at
+    return total
 
 
 def known_sizes(x: Value) -> list[Dim] | None:

@@ -22,8 +22,8 @@ from firesteel.graph.primitives import Check, Concat, Gather, Iota, Map, Pad, Re
 from firesteel.graph.products import Attention, Conv, MatMul
 from firesteel.graph.serial import Scan, Sort
 from firesteel.ops.projections import BlockMatMul
+from firesteel.ops.sizes import formula
 from firesteel.ops.views import broadcast_stride
-from firesteel.passes.matching import formula
 from firesteel.symbolic import Dim, Shape, Symbol
 from firesteel.symbolic.expressions import divide
 

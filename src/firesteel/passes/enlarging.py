@@ -12,8 +12,9 @@ from itertools import accumulate
 from firesteel import ops, symbolic
 from firesteel.graph import Primitive, Value, emit, layer
 from firesteel.graph.primitives import Concat, Gather, Iota, Map, Reduce, Table, View
+from firesteel.ops.sizes import formula
 from firesteel.passes.convolutions import is_pointwise
-from firesteel.passes.matching import applied, formula, redone
+from firesteel.passes.matching import applied, redone
 from firesteel.symbolic import Dim
 
 # It takes this many channels, and this many times the pixels, to pay for one more kernel.

@@ -7,8 +7,7 @@ import numpy as np
 from firesteel import ops, symbolic
 from firesteel.errors import DataError
 from firesteel.graph import Primitive, Value, builder, emit, folding
-from firesteel.graph.primitives import Check, Iota, Map, View
-from firesteel.symbolic import Dim, Shape
+from firesteel.graph.primitives import Check, Map, View
 
 
 def applied(value: Value, function: str) -> tuple[Value, ...]:
@@ -40,13 +39,6 @@ def uniform(value: Value) -> Any:
     data = unviewed(value).data
     is_fixed = unviewed(value).recipe is None
     return data.flat[0] if data is not None and data.size == 1 and is_fixed else None
-
-
-def formula(value: Value, position: Shape) -> Dim | None:
-    """An element as an expression of its position, if it is one."""
-    if isinstance(value.primitive, View):
-        return formula(value.operands[0], value.primitive.at(position))
-    return value.primitive.at(position) if isinstance(value.primitive, Iota) else None
 
 
 def redone(value: Value, *operands: Value, primitive: Primitive | None = None) -> Value:

@@ -2,7 +2,7 @@
 
 By the time a node is reached, all its readers have said at which positions they read it. A node
 with a single such reader joins that reader's group if it can. Any other is stored, and so starts a
-group of its own. Views, pads and ranges always join, however many readers they have.
+group of its own. Views, ranges and most pads join, however many readers they have.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from firesteel.schedule import custom
 from firesteel.schedule.groups import MAX_NODES, Group
 from firesteel.schedule.plan import Branch, Buffer, CallHost, ReadSize, Repeat, Require
 from firesteel.schedule.storage import Storage, is_constant, row_major
-from firesteel.symbolic import Dim, Shape
+from firesteel.symbolic import Dim, Index, Shape, loops
 
 _FREE = (View, Pad, Iota, Table)
 
@@ -120,7 +120,8 @@ class Fuser:
         if primitive == Map("cast", dtypes.FLOAT32) and dtypes.is_half(value.operands[0].dtype):
             narrow = self._read(group, masked, value.operands[0], position, *picks)
             return terms.apply("cast", value.dtype, narrow)  # Stored, it would be twice the size.
-        if isinstance(primitive, _FREE) and not picks:
+        is_skewed_pad = isinstance(primitive, Pad) and _is_skewed(position, value.shape)
+        if isinstance(primitive, _FREE) and not picks and not is_skewed_pad:
             return self._expand(group, masked or isinstance(primitive, Pad), value, position)
         leaf = terms.element(value, value.dtype, position, *picks)
         key = (None if picks else group, leaf)
@@ -226,6 +227,8 @@ class Fuser:
         primitive, (value,) = node.primitive, node.outputs
         if isinstance(primitive, Concat | Scatter):
             return None
+        if isinstance(primitive, Pad) and _is_skewed(position, value.shape):
+            return None
         if isinstance(primitive, Reduce):
             columns = None if masked else group.takes_reduction(value, position)
             if columns is None:
@@ -320,6 +323,16 @@ class Fuser:
             for n, x in enumerate(node.inputs)
         ]
         return [*firsts, repeat]
+
+
+def _is_skewed(position: Shape, shape: Shape) -> bool:
+    """Whether a position takes a division at each step, which its row-major offset does not. A pad
+    that is read so is better stored. Relative attention shifts its scores this way."""
+    used = sorted((i for i in symbolic.symbols(*position) if isinstance(i, Index)), key=str)
+    parts, changes = loops.split(used, position)
+    calls = symbolic.calls(symbolic.substitute(dim, changes) for dim in position)
+    divides = any(call.function == "floordiv" and call.symbols & set(parts) for call in calls)
+    return divides and symbolic.affine(symbolic.flatten(position, shape), used) is not None
 
 
 def _can_leave_its_block(value: Value, buffer: Buffer) -> bool:

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from firesteel.importers.onnx import read
-from tests.onnx_models import assert_close, compare, evaluate, one_node, random, run
+from tests import graphs
+from tests.onnx_models import assert_close, compare, evaluate, one_node, parse, random, run
 
 WIDE = np.float64([-700, -90, -30, -12, -1, -1e-3, 0, 1e-3, 1, 12, 30, 90, 700])
 MEANINGS = {
@@ -52,3 +53,15 @@ def test_dropout_in_training():
     y, kept = run(*one_node("Dropout", inputs, outputs=2, seed=3))
     assert_close(y, kept * np.float32(4))
     assert 0.22 < kept.mean() < 0.28
+
+
+@pytest.mark.parametrize(
+    ("inner", "has_tanh"), [("s = Softplus(x)", False), ("r = Relu(x)\n s = Add(r, x)", True)]
+)
+def test_a_mish_that_is_spelled_out_takes_one_exponential(inner, has_tanh):
+    model = parse(f"g (float[n] x) => (float[n] y) {{ {inner}\n y = Tanh(s) }}")
+    assert ("tanh" in graphs.primitives(read(model).graph)) == has_tanh
+    x = np.float32([-np.inf, -80, -20, -1, 0, 0.5, 9, 100, np.inf, np.nan])
+    with np.errstate(invalid="ignore"):
+        exact = np.tanh(np.maximum(x, 0) + x if has_tanh else np.logaddexp(0, np.float64(x)))
+    assert_close(run(model, {"x": x}), [np.float32(exact)], rtol=1e-6, atol=0)

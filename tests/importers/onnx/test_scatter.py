@@ -94,3 +94,68 @@ def test_indices_that_are_a_broadcast_are_checked_once(node):
     assert_close(list(engine.run(inputs()).values()), evaluate(model, inputs()))
     with pytest.raises(errors.DataError):
         engine.run(inputs(0, 5))
+
+
+def checks(model):
+    return sum(isinstance(node.primitive, Check) for node in read(model).graph.nodes)
+
+
+def slice_assignment(first):
+    """`y[:, first:first + 3] = updates`, as PyTorch exports it."""
+    text = """g (float[n, m] x, float[n, 3] updates) => (float[n, m] y) {
+        shape = Shape(updates)
+        count = Gather(shape, zero)
+        range = Range(zero, count, one)
+        column = Unsqueeze(range, last)
+        rows = Expand(column, shape)
+        columns = Expand(chosen, shape)
+        a = Unsqueeze(rows, last)
+        b = Unsqueeze(columns, last)
+        indices = Concat<axis=-1>(a, b)
+        y = ScatterND(x, indices, updates)
+    }"""
+    numbers = {"zero": 0, "one": 1, "last": [-1], "chosen": np.arange(3) + first}
+    return parse(text, **{name: np.int64(x) for name, x in numbers.items()})
+
+
+@pytest.mark.parametrize(("first", "checked"), [(2, 0), (-3, 1), (-1, 1)])
+def test_an_assignment_to_a_slice_reads_no_indices(first, checked):
+    model = slice_assignment(first)
+    assert checks(model) == checked
+    compare(model, {"x": random(4, 5), "updates": random(4, 3)})
+
+
+def test_a_slice_past_the_end_fails_unless_it_is_empty():
+    engine = fs.build(slice_assignment(2))
+    assert engine.run([random(0, 4), random(0, 3)])["y"].shape == (0, 4)
+    with pytest.raises(errors.DataError, match="index 4 is out of range for an axis of size 4"):
+        engine.run([random(2, 4), random(2, 3)])
+
+
+def strided_rows(stride):
+    """`as_strided`, as PyTorch exports it: its range is the NonZero of a row of ones."""
+    text = """g (float[n] x, float[m] like) => (float[m, 4] y) {
+        shape = Shape(like)
+        ones = ConstantOfShape<value=int64[1] {1}>(shape)
+        found = NonZero(ones)
+        range = Transpose(found)
+        starts = Mul(range, stride)
+        indices = Add(starts, offsets)
+        y = Gather(x, indices)
+    }"""
+    return parse(text, stride=np.int64(stride), offsets=np.int64([6, 4, 2, 0]))
+
+
+def test_indices_in_equal_steps_are_strides():
+    model = strided_rows(3)
+    assert checks(model) == 0
+    compare(model, {"x": random(19), "like": random(5)})
+    with pytest.raises(errors.DataError, match="index 18"):
+        fs.build(model).run([random(18), random(5)])
+
+
+@pytest.mark.parametrize("stride", [2**40, 2**62])
+def test_steps_that_could_wrap_around_are_checked_one_by_one(stride):
+    assert checks(strided_rows(stride)) == 1
+    with pytest.raises(errors.DataError):
+        fs.build(strided_rows(stride)).run([random(19), random(5)])

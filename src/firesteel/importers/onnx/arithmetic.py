@@ -13,7 +13,7 @@ from firesteel.importers.onnx import strings
 from firesteel.importers.onnx.refusals import choice
 from firesteel.importers.onnx.registry import element_type, operator
 from firesteel.ops import narrow_types
-from firesteel.ops.activations import in_float32
+from firesteel.ops.activations import in_float32, tanh_or_mish_gate
 
 # Up to this exponent, multiplying is faster than `pow` and loses under 2 ULP.
 _SMALL_POWER = 4
@@ -40,13 +40,14 @@ def _binary(name: str, function: Callable[[Value, Value], Value]) -> None:
 for _name in (
     *("Abs", "Neg", "Not", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
-    *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    *("Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
 ):
     _unary(_name, partial(ops.apply, _name.lower()))
 for _name in ("Add", "Sub", "Mul", "And", "Or", "Xor"):
     _binary(_name, partial(ops.apply, _name.lower()))
 for _name in ("And", "Or", "Xor"):
     _binary(f"Bitwise{_name}", partial(ops.apply, _name.lower()))
+_unary("Tanh", tanh_or_mish_gate)
 _unary("BitwiseNot", lambda x: ~x)
 _unary("Reciprocal", lambda x: 1 / x)
 _binary("Div", ops.divide)
