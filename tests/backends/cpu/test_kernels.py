@@ -54,6 +54,16 @@ def test_a_row_alone_gives_the_same_bits_as_in_a_batch(tiles):
     np.testing.assert_array_equal(alone, together[:1])
 
 
+@every_table
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_panel_that_is_widened_once_gives_the_same_bits(dtype, tiles):
+    w = ops.constant(graphs.random(301, 500, dtype=dtype))
+    traced = graphs.trace(lambda a: a @ w, (dtype, ("m", 301)))
+    engine, rows = graphs.build(traced, tiles), graphs.random(140, 301, dtype=dtype)
+    (few,), (many,) = (graphs.agree(traced, engine, x, tolerance=1e-2) for x in (rows[:9], rows))
+    np.testing.assert_array_equal(few, many[:9])
+
+
 @pytest.mark.parametrize("dtype", ["float64", "float16", "int32", "int64", "uint8"])
 def test_matmul_in_other_types(dtype):
     a, b = (abs(graphs.random(*shape) * 9).astype(dtype) for shape in [(2, 7, 11), (2, 11, 19)])

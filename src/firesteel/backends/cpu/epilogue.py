@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from firesteel import lang, symbolic
-from firesteel.backends.cpu.elements import Scope, buffer, cost, sweep, unmasked
+from firesteel.backends.cpu.elements import Scope, cost, sweep, unmasked
 from firesteel.graph import terms
 from firesteel.lang import Number, kernel, unroll
 from firesteel.schedule.plan import Kernel, extent
@@ -76,11 +76,7 @@ class Epilogue:
         """Start to fetch what one row will read and write, while its sums are being computed."""
         if not isinstance(row, symbolic.Index):
             return
-        scope = scope.at({self.column: start})
+        scope = scope.along(self.column, start, width)
         for term in (self.place, *self.parts):
             if term.kind == "load" and not term.operands and row in term.symbols:
-                form = symbolic.affine(term.indices[0], [self.column])
-                if form is not None and form[1] == (1,):
-                    first = buffer(term.detail, term.dtype) + scope.size(term.indices[0])
-                    for offset in range(0, width, lang.CACHE_LINE // term.dtype.itemsize):
-                        first.prefetch(offset, to_write=term is self.place)
+                scope.prefetch(term, to_write=term is self.place)

@@ -15,10 +15,12 @@ import numpy as np
 from firesteel import lang, ops, symbolic
 from firesteel.backends.cpu import arithmetic
 from firesteel.backends.cpu.dots import FMA, Dot
+from firesteel.backends.cpu.elements import buffer
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import INT32, UINT8
 from firesteel.graph import Value
 from firesteel.lang import CACHE_LINE, Number, Pointer, Registers, kernel, unroll
+from firesteel.schedule.plan import Strided
 from firesteel.symbolic import Dim
 
 # Two multiply-adds start in a cycle, and each takes four.
@@ -120,17 +122,20 @@ class Prefetcher:
     """Brings `size` elements of weights from memory, spread evenly over `words` steps of a tile's
     depth. Any faster, and the prefetches would hold up the loads behind them."""
 
-    def __init__(self, shape: Shape, size: Dim, words: Any) -> None:
-        dot = shape.dot
+    def __init__(self, shape: Shape, weights: Strided, size: Dim, words: Any) -> None:
+        dot, self._total = shape.dot, symbolic.product(weights.shape)
+        self._end = buffer(weights.slot, weights.dtype) + (weights.offset + self._total)
         read = dot.unroll * shape.width * dot.group * dot.right.itemsize
         self._lines = -(-read // _BYTES_PER_PREFETCH)
         trips = lang.maximum(lang.number(words) // dot.unroll, 1)
-        step = (size * dot.right.itemsize - 1 + trips) // trips
-        self._step = lang.minimum(step, self._lines * CACHE_LINE)
+        self._step = lang.minimum(size * dot.right.itemsize // trips, self._lines * CACHE_LINE)
         self._next = lang.Variable(lang.pointer(0, UINT8))
 
     def start(self, first: Pointer) -> None:
-        self._next.set(first.of(UINT8))
+        """Past the last weights come the first. What lies there may not be mapped, and then each
+        prefetch would walk the page tables."""
+        is_past = first.address >= self._end.address
+        self._next.set(lang.select(is_past, first + -self._total, first).of(UINT8))
 
     def advance(self) -> None:
         """Take as many steps as one trip of the microkernel's loop has."""

@@ -16,7 +16,7 @@ import numpy as np
 from firesteel import lang, ops, symbolic
 from firesteel.backends import convolutions
 from firesteel.backends.cpu import arithmetic, microkernel
-from firesteel.backends.cpu.dots import Dot
+from firesteel.backends.cpu.dots import FMA, Dot
 from firesteel.backends.cpu.elements import Scope, buffer
 from firesteel.backends.cpu.epilogue import Epilogue
 from firesteel.backends.cpu.microkernel import Prefetcher, Shape
@@ -37,6 +37,8 @@ MAX_PADDED_TAPS = 63
 RESIDENT_BYTES = 192 * 1024
 # Otherwise this many rows share one trip of the weights from memory.
 _STREAMING_ROWS = 144
+# Some cores widen 16-bit weights on their multipliers. For this many rows, a panel is widened once.
+_ROWS_TO_WIDEN = 60
 _TASK_CYCLES = 20_000
 # With fewer tiles to a panel, memory cannot bring the next one in time.
 _LEAST_TILES = 4
@@ -165,6 +167,11 @@ class _Problem:
         return symbolic.hint(self.rows) == 1
 
     @property
+    def may_widen(self) -> bool:
+        dot = self.tile.dot
+        return dot.left == FLOAT32 != dot.right and symbolic.hint(self.rows) >= _ROWS_TO_WIDEN
+
+    @property
     def is_padded(self) -> bool:
         return any(w.before != 0 or w.after != 0 for w, *_ in self.sliding)
 
@@ -270,6 +277,7 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
     table = _RowTable(p, row, (blocking.tiles + 1) * tile.rows)
     sums = lang.local(tile.dot.sums, tile.rows * tile.width)
     panel_size = p.depth * p.taps * tile.width
+    widened = lang.scratch(FLOAT32, panel_size if p.may_widen else 0)
 
     for number in parallel(symbolic.product(extents)):
         here = scope.at({task: number})
@@ -287,13 +295,16 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
                 _one_row(p, here.at({row: 0}), table, panel, start)
                 start += tile.panels_for_one_row
         words = (end - begin) // tile.rows * (p.depth * p.taps // tile.dot.group)
-        ahead = None if blocking.is_resident else Prefetcher(tile, panel_size, words)
+        ahead = None if blocking.is_resident else Prefetcher(tile, p.right, panel_size, words)
+        widens = p.may_widen and end - begin >= _ROWS_TO_WIDEN
         for which_panel in range(start, last):
             offset = here.at({panel: which_panel}).size(p.panel_offset)
             weights = buffer(p.right.slot, p.right.dtype) + offset
             top, stop, column = begin, lang.minimum(end, p.rows), which_panel * tile.width
             if ahead is not None:
                 ahead.start(weights + p.right.strides[-3])
+            if widens:
+                _widen(scope.target, tile, weights, widened, panel_size)
             while top < stop:
                 count = tile.next_height(stop - top)
                 for i in unroll(tile.rows):
@@ -301,9 +312,12 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
 
                 def accumulate(registers: Registers) -> None:
                     left = table.rows(registers, top - first, count)
-                    _over_taps(
-                        scope.target, p, registers, table, top - first, left, [weights], ahead
-                    )
+                    operands = registers, table, top - first, left
+                    if widens:
+                        plain = replace(p, tile=replace(tile, dot=FMA))
+                        _over_taps(scope.target, plain, *operands, [widened], ahead)
+                    else:
+                        _over_taps(scope.target, p, *operands, [weights], ahead)
 
                 microkernel.multiply(
                     tile, tile.heights(p.rows), count, accumulate, sums, tile.width
@@ -314,6 +328,13 @@ def _tasks(p: _Problem, scope: Scope, blocking: _Blocking) -> None:
                     rows = [(here.at({row: top + n}), (sums + n * tile.width).load) for n in some]
                     p.epilogue.finish(rows, column, tile.width)
                 top += count
+
+
+@kernel
+def _widen(target: Target, tile: Shape, panel: Pointer, result: Pointer, size: Dim) -> None:
+    for n in range(0, size, tile.width):
+        half = arithmetic.from_memory(panel.load(n, tile.width), tile.dot.right, target)
+        result.store(n, lang.cast(half, FLOAT32))
 
 
 @kernel

@@ -94,7 +94,7 @@ class _Generator:
         dot, self.fill = self.tile.dot, primitive.direct.fill
         self.defers_filters = primitive.defers_filters
         kind = DeferredProducts if self.defers_filters else Products
-        self.block = kind(primitive, self.channels, self.patches, target)
+        self.block = kind(primitive, self.filters_in, self.channels, self.patches, target)
         self.is_unsafe = lang.scratch(INT64, self.block.rows)
         self.zeros = lang.scratch(self.x.dtype, self.channels)
         self.pixels = lang.local(INT64, self.points)

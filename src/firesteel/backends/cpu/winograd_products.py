@@ -17,6 +17,7 @@ from firesteel.backends.cpu.targets import Target
 from firesteel.backends.cpu.winograd import BLOCK_PATCHES, CHUNK, WinogradConv
 from firesteel.dtypes import FLOAT32, INT64
 from firesteel.lang import Number, Pointer, Registers, kernel, unroll
+from firesteel.schedule.plan import Strided
 from firesteel.symbolic import Dim
 
 # If the filters stay in the second-level cache anyway, this many keep the products in the first.
@@ -27,16 +28,19 @@ class Products:
     """A block's memory, and its products with filters that the build has transformed. A `row` is
     one of the block's `count` patches."""
 
-    def __init__(self, primitive: WinogradConv, channels: int, patches: Dim, target: Target):
+    def __init__(
+        self, primitive: WinogradConv, filters: Strided, channels: int, patches: Dim, target: Target
+    ) -> None:
         self.tile, self.channels, self.target = primitive.direct.tile, channels, target
+        self.filters = filters
         tile, dot = self.tile, self.tile.dot
         self.depth = CHUNK if primitive.defers_filters else channels  # Of one tile's sums.
         self.transforms, self.heights = primitive.transforms, tile.heights(patches)
         # Points that share their filters are multiplied one after the other.
         self.filter_rows, self.points = sorted(primitive.filters), len(primitive.filters)
         self.slots = np.argsort(np.argsort(primitive.filters, stable=True)).tolist()
-        filters = int(primitive.direct.filters) // primitive.direct.conv.groups
-        size = dot.right.itemsize * len(set(self.filter_rows)) * channels * filters
+        columns = int(primitive.direct.filters) // primitive.direct.conv.groups
+        size = dot.right.itemsize * len(set(self.filter_rows)) * channels * columns
         self.tiles = max((BLOCK_PATCHES if size > RESIDENT_BYTES else _FEW_PATCHES) // tile.rows, 1)
         self.rows = self.tiles * tile.rows + 1  # A partial tile may store one row too many.
         # The extra line keeps the points of one patch from falling in the same cache set.
@@ -59,7 +63,8 @@ class Products:
         tile, size = self.tile, self.channels * self.tile.width
         offsets = lang.local(INT64, self.points)
         offsets.store(0, lang.number([n * size for n in self.filter_rows]))
-        ahead = Prefetcher(tile, size, self._tiles_in(count) * (self.channels // tile.dot.group))
+        words = self._tiles_in(count) * (self.channels // tile.dot.group)
+        ahead = Prefetcher(tile, self.filters, size, words)
         for point in range(self.points):
             left, right = self.inputs + point * self.input_stride, filters + offsets[point]
             ahead.start(right + 2 * size)
@@ -119,7 +124,7 @@ class DeferredProducts(Products):
         size, chunks = CHUNK * outer.taps * inner.taps * tile.width, self.channels // CHUNK
         ready = lang.scratch(FLOAT32, CHUNK * inner.inputs * tile.width)
         words = CHUNK * (self.points * self._tiles_in(count) + outer.inputs * tile.dot.unroll)
-        ahead = Prefetcher(tile, size, words)
+        ahead = Prefetcher(tile, self.filters, size, words)
         for point in range(self.points):
             for n in range(0, (count + 1) * tile.width, tile.lanes):
                 self.products.store(point * self.product_stride + n, lang.splat(0.0, tile.lanes))
