@@ -40,3 +40,13 @@ def test_long_windows(window):
     assert "depthwiseconv" in graphs.kinds(engine)
     for time in (1, 70, 301):
         graphs.agree(traced, engine, graphs.random(2, 1, time, 12))
+
+
+@pytest.mark.parametrize("filters", [1, 2])
+def test_few_filters_of_one_plane_have_vectors_of_pixels(filters):
+    w, windows = graphs.random(filters, 1, 4, 3), [Window(4, 1, 1, 2, 1), Window(3, 1, 2, 0, 4)]
+    traced = graphs.trace(lambda x: ops.conv(x, ops.constant(w), windows), ("n", 1, "h", "w"))
+    engine = graphs.build(traced)
+    assert graphs.kinds(engine) == ["reduce"]
+    for n, *sizes in [(0, 3, 3), (1, 1, 1), (2, 9, 43)]:
+        graphs.agree(traced, engine, graphs.random(n, 1, *sizes))

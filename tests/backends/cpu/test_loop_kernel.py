@@ -68,3 +68,13 @@ def test_a_map_is_shared_out_though_it_reads_statistics_of_the_whole():
         engine = graphs.build(traced)
     assert max(symbolic.evaluate(n, {traced.inputs[0].shape[0]: 64}) for n in tasks) >= 32
     graphs.agree(traced, engine, graphs.random(5, 1024))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_few_channels_normalized_along_a_free_length(order):
+    traced = graphs.trace(
+        lambda x: ops.transpose(ops.standardize(x, 1, 1e-5), order), ("n", "time", 76)
+    )
+    engine = graphs.build(traced)
+    for n, time in [(0, 3), (1, 0), (1, 1), (2, 300)]:
+        graphs.agree(traced, engine, graphs.random(n, time, 76))

@@ -68,6 +68,9 @@ def _partition(nest: Nest) -> tuple[list[Any], list[Any], int]:
     outer: list[Any] = list(nest.rows)
     inside: list[Any] = []
     elements = max(symbolic.hint(volume(nest.spec.columns)), 1)
+    is_only_loop = nest.axis is outer[-1] and symbolic.hint(volume(outer[:-1])) == 1
+    if is_only_loop and not isinstance(volume(nest.spec.columns), int):
+        elements = _TASK_ELEMENTS  # The columns may be a whole recording, whatever their hint.
     while (
         len(outer) > 1 and isinstance(n := outer[-1].extent, int) and n * elements <= _TASK_ELEMENTS
     ):

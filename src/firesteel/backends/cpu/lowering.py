@@ -46,6 +46,8 @@ _FEW_CHANNELS = 8
 _WIDE_GROUP = 16
 # A depthwise window up to this size is less work than putting the channels last.
 _PLANAR_TAPS = 9
+# So few filters of one plane, as in a blur, fill a vector with pixels better than with channels.
+_FEW_FILTERS = (1, 2)
 _CELL_SIDES = (1, 2, 4)
 # To move one vector into a cell, or out of it.
 _COPY_CYCLES = 4
@@ -161,7 +163,11 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
     if uses_winograd and is_float32:
         if (result := _with_fewer_products(conv, ops.widen(x), w, typical, target)) is not None:
             return result
-    if conv.groups > 1 and (result := _along_channels(conv, x, w, target)) is not None:
+    is_planar = w.shape[1] == 1 and w.shape[0] in _FEW_FILTERS
+    is_planar &= all(window.stride == 1 for window in conv.windows)
+    if (conv.groups > 1 or is_planar) and (
+        result := _along_channels(conv, x, w, target)
+    ) is not None:
         return result
     form = operands.choose(x, w, 1, target, convolutions.is_padded(conv))
     if uses_winograd and (whole := operands.for_winograd(x, w, target)) is not None:

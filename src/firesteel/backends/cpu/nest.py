@@ -64,6 +64,8 @@ class Nest:
             and any(self.axis in symbolic.symbols(*x) for x in edges)
         ):
             return (self.lanes,)  # Few of a pool's vectors then meet the padding.
+        if self._stores_lane_by_lane:
+            return (self.lanes,)  # With more rows at once, their lines could evict each other.
         work = cost([x for x in self.spec.terms if x in self.in_columns or not self.spec.columns])
         if work < _LIGHT and self._walks_down_columns:
             return self.lanes * _STRETCH, self.lanes * _CHAINS, self.lanes
@@ -73,6 +75,12 @@ class Nest:
         if (0 if self.spec.columns else 16) <= work < 40:
             return self.lanes * _CHAINS, self.lanes
         return (self.lanes * 2, self.lanes) if work < 80 else (self.lanes,)
+
+    @property
+    def _stores_lane_by_lane(self) -> bool:
+        place = self.spec.place
+        is_across = self.axis in self.spec.rows and _stride(place, [self.axis]) != 1
+        return is_across and place in self.in_columns
 
     @property
     def _packed(self) -> int:
