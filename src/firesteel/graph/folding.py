@@ -19,7 +19,7 @@ from firesteel.graph.primitives import (
     View,
     concrete,
 )
-from firesteel.symbolic import Dim
+from firesteel.symbolic import Call, Dim
 
 MAX_GROWTH = 1 << 22
 """A constant this many elements larger than 8 times its inputs is left to run time."""
@@ -37,6 +37,15 @@ def _quotient(a: Dim, b: Dim) -> Dim | None:
     if symbolic.bounds(b)[0] <= 0 and not (symbolic.never_negative(b) and a % b == 0 and b != 0):
         return None
     return symbolic.select(symbolic.at_least(a, 0), a // b, -(-a // b))
+
+
+def is_quotient(call: Call) -> bool:
+    """Whether it is the choice between rounding down and up that a division of sizes makes."""
+    sign = call.arguments[0]
+    if call.function != "select" or not isinstance(sign, Call) or sign.function != "nonnegative":
+        return False
+    floors = (x for x in symbolic.calls(call.arguments[2:]) if x.function == "floordiv")
+    return any(_quotient(sign.arguments[0], floor.arguments[1]) == call for floor in floors)
 
 
 _ON_SIZES: dict[str, Callable[..., Dim | None]] = {

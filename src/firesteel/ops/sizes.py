@@ -101,7 +101,16 @@ def _progression(data: np.ndarray, position: Shape) -> Dim | None:
 def known_sizes(x: Value) -> list[Dim] | None:
     """The elements of an integer or boolean tensor, if the build has an expression for each."""
     entries = folding.entries(x)
-    return None if entries is None else list(entries.flat)
+    return None if entries is None else list(map(_rounded_down, entries.flat))
+
+
+def _rounded_down(size: Dim) -> Dim:
+    """A quotient that rounds toward zero is a floor, once a guard has checked its dividend.
+    PyTorch spells a convolution's size so, and it must come out as the convolution's own."""
+    for call in symbolic.calls([size]):
+        if folding.is_quotient(call) and is_required(call.arguments[0]):
+            return _rounded_down(symbolic.replace_call(size, call, call.arguments[1]))
+    return size
 
 
 def to_sizes(x: Value, low: int = 0, high: int = symbolic.MAX_SIZE, hint: int = 64) -> list[Dim]:

@@ -12,6 +12,7 @@ from firesteel.symbolic.analysis import (
     calls,
     evaluate,
     hint,
+    replace_call,
     substitute,
 )
 from firesteel.symbolic.expressions import (
@@ -71,6 +72,7 @@ __all__ = [
     "never_negative",
     "on_comparison",
     "product",
+    "replace_call",
     "select",
     "substitute",
     "symbol",

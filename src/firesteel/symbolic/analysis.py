@@ -76,7 +76,15 @@ def substitute(dim: Dim, changes: Mapping[Any, Dim]) -> Dim:
     used = symbols(dim)
     if all(changes.get(s, s) is s for s in used):
         return dim
-    known = {s: changes.get(s, s) for s in used}
+    return _rebuilt(dim, {s: changes.get(s, s) for s in used})
+
+
+def replace_call(dim: Dim, call: Call, value: Dim) -> Dim:
+    """Replace one part of `dim`, and simplify."""
+    return _rebuilt(dim, {s: s for s in symbols(dim)} | {call: value})
+
+
+def _rebuilt(dim: Dim, known: dict[Any, Dim]) -> Dim:
     return evaluate(dim, known, lambda call, arguments: _EXPRESSIONS[call.function](*arguments))
 
 

@@ -104,6 +104,54 @@ def test_a_sequence_that_grows_in_a_loop_keeps_each_trips_own_tensor():
         run(parse(GROWING), {"x": np.float32([1, 3]), "trips": np.array(0)})
 
 
+def appending(item, ending, output="float[?, ?] y"):
+    return parse(
+        f"""g (float[n, 2] x, int64 trips) => ({output}) {{
+            empty = SequenceEmpty()
+            items, last, counts = Loop<body = f (int64 i, bool go, seq(float) s, float[n, 2] v)
+                    => (bool again, seq(float) t, float[n, 2] w, int64 count) {{
+                again = Identity(go)
+                count = Identity(i)
+                w = Add(v, v)
+                {item}
+                t = SequenceInsert(s, item)
+            }}>(trips, "", empty, x)
+            y = {ending}
+        }}""",
+        zero=np.int64([0]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("item", "is_native"),
+    [
+        ("item = Neg(w)", True),
+        ("end = Unsqueeze(i, zero)\n item = Slice(w, zero, end)", False),
+        ("k = SequenceLength(s)\n c = Cast<to=1>(k)\n item = Add(w, c)", False),
+    ],
+)
+def test_a_list_that_a_loop_only_appends_to_is_a_stack(item, is_native):
+    model = appending(item, "ConcatFromSequence<axis = 0>(items)")
+    assert is_native == (not host_operators(model))
+    compare(model, {"x": random(4, 2), "trips": np.array(3)})
+
+
+@pytest.mark.parametrize(
+    ("ending", "output", "trips"),
+    [
+        ("ConcatFromSequence<axis = -1>(items)", "float[?, ?] y", 3),
+        ("ConcatFromSequence<axis = -1, new_axis = 1>(items)", "float[?, ?, ?] y", 3),
+        ("Identity(counts)", "int64[?] y", 3),
+        ("Identity(items)", "seq(float) y", 3),
+        ("Identity(items)", "seq(float) y", 0),
+    ],
+)
+def test_a_stack_serves_as_its_list(ending, output, trips):
+    compare(
+        appending("item = Neg(w)", ending, output), {"x": random(4, 2), "trips": np.array(trips)}
+    )
+
+
 @pytest.mark.parametrize("choice", [True, False])
 @pytest.mark.parametrize(("other", "is_native"), [("b, a", True), ("b", False)])
 def test_sequences_cross_a_branch(choice, other, is_native):

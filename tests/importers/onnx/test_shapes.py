@@ -153,3 +153,22 @@ def test_reshape_by_attribute():
 def test_a_huge_constant_is_left_to_the_run():
     model, _ = one_node("Tile", {"x": X, "repeats": [1000] * 3}, constant=["x", "repeats"])
     assert read(model).graph.outputs[0].data is None
+
+
+def test_a_quotient_of_sizes_rounds_down_once_a_guard_has_checked_it():
+    text = """g (float[1, 1, n] x) => (float[m] y, int64[1] toward_zero) {
+        length = Shape<start=2>(x)
+        room = Sub(length, three)
+        steps = Div(room, two)
+        places = Add(steps, one)
+        c = Conv<strides=[2]>(x, w)
+        y = Reshape(c, places)
+        short = Sub(length, ten)
+        toward_zero = Div(short, two)
+    }"""
+    numbers = {"one": [1], "two": [2], "three": [3], "ten": [10]}
+    model = parse(text, w=random(1, 1, 3), **{name: np.int64(x) for name, x in numbers.items()})
+    imported = read(model).graph
+    assert imported.outputs[0].shape == ((imported.inputs[0].shape[2] - 1) // 2,)
+    for n in (3, 7, 12):
+        compare(model, {"x": random(1, 1, n)})

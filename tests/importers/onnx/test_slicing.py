@@ -116,3 +116,16 @@ def test_slice_whose_start_is_itself_a_slice():
     compare(model, inputs | {"i": np.int64([1])})
     with pytest.raises(fs.ShapeError):
         evaluate(model, inputs | {"i": np.int64([2])})
+
+
+def test_lists_that_are_all_slices_have_one_entry():
+    model = parse("""g (float[n, 2] x, int64[k] offsets, int64[1] i, int64[1] j, int64[1] l)
+        => (float[m, 2] y) {
+        start = Slice(offsets, i, j)
+        end = Slice(offsets, j, l)
+        y = Slice(x, start, end)
+    }""")
+    inputs = {"x": random(9, 2), "offsets": np.int64([0, 2, 7, 9])}
+    compare(model, inputs | dict(zip("ijl", np.int64([[1], [2], [3]]), strict=True)))
+    with pytest.raises(fs.UnsupportedError, match="is 2 but must be 1"):
+        evaluate(model, inputs | dict(zip("ijl", np.int64([[0], [2], [4]]), strict=True)))

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx_ir as ir
+
 from firesteel import dtypes, ops, symbolic
-from firesteel.graph import Value
+from firesteel.graph import Value, builder
 from firesteel.importers.onnx import cases
 from firesteel.importers.onnx.converter import Body
 from firesteel.importers.onnx.operands import clamped
 from firesteel.importers.onnx.refusals import invalid, unsupported
 from firesteel.importers.onnx.registry import operator
+from firesteel.importers.onnx.sequences import Chunks, Listed
 from firesteel.symbolic import MAX_SIZE, Dim
 
 
@@ -66,16 +69,43 @@ def loop(
         limit = symbolic.select(ops.to_size(condition), limit, 0)
     # Some exporters declare both of the body's scalars as vectors of one element.
     ranks = [len(value.shape or ()) for value in body.graph.inputs[:2]]
+    # A list that each trip only adds a tensor to is a stacked output, if its shape stays the same.
+    lists = [n for n, item in enumerate(initial) if _is_only_appended_to(item, body.graph, n)]
+    steady = symbolic.symbols(*(n for x in builder.current().graph.inputs for n in x.shape))
 
     def step(trip: Dim, carried: list[Any]) -> tuple[Dim, list[Any], list[Any]]:
         scalars = zip((ops.from_sizes(trip), ops.constant(True)), ranks, strict=True)
         again, *results = body(*(ops.reshape(x, [1] * rank) for x, rank in scalars), *carried)
         # Given only a count of trips, it is a plain `for` loop, whatever its body says.
         proceed = 1 if condition is None and most is not None else ops.to_size(again)
-        return proceed, results[: len(carried)], results[len(carried) :]
+        following, rows = results[: len(carried)], results[len(carried) :]
+        for n in lists:
+            added = following[n].items if isinstance(following[n], Listed) else ()
+            if not added or not symbolic.symbols(*added[0].shape) <= steady:
+                lists.remove(n)
+                raise _FormsChanged
+            following[n] = carried[n]
+            rows += added
+        return proceed, following, rows
 
     last, stacked = carry(limit, initial, step)
+    for n in reversed(lists):
+        last[n] = Chunks(stacked.pop(), axis=0, size=1, keepdims=False)
     return [*last, *stacked]
+
+
+def _is_only_appended_to(first: Any, body: ir.Graph, n: int) -> bool:
+    """Whether a loop's nth carried value starts as an empty list, which nothing else reads."""
+    if not isinstance(first, Listed) or first.items:
+        return False
+    if n + 2 >= len(body.inputs) or n + 1 >= len(body.outputs):
+        return False
+    before, after = body.inputs[n + 2], body.outputs[n + 1]
+    node = after.producer()
+    if node is None or (node.domain, node.op_type, len(node.inputs)) != ("", "SequenceInsert", 2):
+        return False
+    is_read = len(before.uses()) > 1 or bool(after.uses()) or before.is_graph_output()
+    return node.inputs[0] is before and not is_read and list(body.outputs).count(after) == 1
 
 
 @operator("Scan", since=9)

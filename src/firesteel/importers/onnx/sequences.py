@@ -1,7 +1,8 @@
 """Sequences of tensors.
 
 A sequence whose length the build knows is just its tensors, and one that splits a tensor is views
-of it: both compile to native code. Any other is a Python list, which host operators work on.
+of it, as is one that a loop only appends to. These compile to native code. Any other is a Python
+list, which host operators work on.
 """
 
 from __future__ import annotations
@@ -303,6 +304,12 @@ def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> Valu
         return (ops.stack if new_axis else ops.concat)(sequence.items, axis)
     sizes = _sequence(sequence).element.sizes()
     axis = ops.normalize_axis(axis, len(sizes) + bool(new_axis))
+    if isinstance(sequence, Chunks) and not sequence.keepdims:
+        ops.require(symbolic.at_least(sequence.length(), 1), "cannot concatenate an empty sequence")
+        stack = ops.move_axis(sequence.whole, sequence.axis, axis)
+        joined = symbolic.product(stack.shape[axis : axis + 2])
+        shape = (*stack.shape[:axis], joined, *stack.shape[axis + 2 :])
+        return stack if new_axis else ops.reshape(stack, shape)
     sizes[axis : axis + (not new_axis)] = [None]
     whole = Element(sequence.element.dtype, tuple(sizes))
     return whole.fetch("ConcatFromSequence", [sequence.output()], axis=axis, stack=bool(new_axis))

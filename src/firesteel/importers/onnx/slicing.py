@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from firesteel import dtypes, ops, symbolic
+from firesteel.errors import UnsupportedError
 from firesteel.graph import Value
 from firesteel.importers.onnx.operands import axis_list, clamped, literal, pick
 from firesteel.importers.onnx.refusals import choice, invalid
@@ -40,6 +41,10 @@ def slice_(
     # A list may itself be a slice, `indices[i : i + 1]`, whose length only the others make certain.
     lists = [each for each in (starts, ends, axes, steps) if each is not None]
     count = common_size([n.size if isinstance(n, Value) else len(n) for n in lists])
+    if not isinstance(count, int):
+        message = ("its lists have a length from data, which is ", count, " but must be 1")
+        ops.require(symbolic.equal(count, 1), *message, error=UnsupportedError)
+        count = 1
 
     def counted(numbers: Integers) -> Integers:
         if isinstance(numbers, Value) and not isinstance(numbers.size, int):
