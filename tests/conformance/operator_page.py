@@ -22,7 +22,8 @@ refused with one `UnsupportedError` that lists them all, and so is an unknown at
 A [custom operator](custom-operators.md#binding-to-a-model) can take their place.
 
 Everything compiles to native code, except for strings, and for sequences and optionals that the
-build cannot resolve. Those run as host operators in Python.
+build cannot resolve. Those run as host operators in Python. A list that a loop only appends tensors
+of one shape to is native.
 
 ## Limits
 
@@ -32,13 +33,14 @@ build cannot resolve. Those run as host operators in Python.
   that the model declares.
 - **`Loop` and `Scan`.** A carried value may change its sizes, but not its rank. Opset 8's
   `sequence_lens` is refused.
+- **`Slice`.** Where only a run can tell the length of all its lists, that length must be 1.
 - **`Reshape`.** A new size that is computed from the input's own shape is taken as it is. If it is
   0 in some run, and reading that as "copy the size" would give another valid shape, the run fails.
   If only an empty input can make it negative, as with `2 * n - 1`, that input's size gets a lower
   bound of 1.
 - **Convolutions and pools.** The kernel's size must be known at build time.
-- **Lists of sizes or axes.** Their values may come from data, but their length must be known at
-  build time.
+- **Lists of sizes or axes.** Their values may come from data, but their length must otherwise be
+  known at build time.
 - **Types.** There are no complex numbers.
 """
 
