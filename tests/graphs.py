@@ -1,5 +1,6 @@
 """Small graphs for tests, and their engines checked against NumPy."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -11,7 +12,7 @@ from firesteel.backends.cpu import targets
 from firesteel.format import processor
 from tests.guard_pages import guarded
 
-# An extension changes only the products of narrow types.
+# An extension changes only the products of narrow types, and whether products are paired.
 TILE_TABLES = [name for name in targets.TARGETS if "+" not in name]
 
 
@@ -29,9 +30,9 @@ def trace(function, *types):
     return result
 
 
-def build(traced, tiles=None, **keywords):
-    """An engine for this machine. With `tiles`, it has that target's vectors and tile table."""
-    network = graph.Network(traced, [f"y{n}" for n in range(len(traced.outputs))])
+@contextmanager
+def emulated(tiles):
+    """The name of a target that runs on this machine, with that one's vectors and tile table."""
     host = targets.find("host")
     other = targets.TARGETS[tiles or host.name]
     if processor.lacks(other.architecture, other.features):
@@ -39,7 +40,14 @@ def build(traced, tiles=None, **keywords):
             other, name=host.name, architecture=host.architecture, features=host.features
         )
     with mock.patch.dict(targets.TARGETS, {other.name: other}):
-        return fs.build(network, target=other.name, **keywords)
+        yield other.name
+
+
+def build(traced, tiles=None, **keywords):
+    """An engine for this machine. With `tiles`, it has that target's vectors and tile table."""
+    network = graph.Network(traced, [f"y{n}" for n in range(len(traced.outputs))])
+    with emulated(tiles) as target:
+        return fs.build(network, target=target, **keywords)
 
 
 def kinds(engine):

@@ -304,7 +304,7 @@ def backends_for(target: str | Sequence[str], options: Options) -> list[Backend]
 
 def _backend(target: str, options: Options) -> Backend:
     if not of_type("a target", target, str, "a name, such as 'host'").startswith("cuda"):
-        uses = (name not in options.skip_passes for name in (passes.WINOGRAD, passes.FIT_SIZES))
+        uses = (name not in options.skip_passes for name in passes.OF_LOWERING)
         return CpuBackend(targets.find(target), Choices(*uses))
     from firesteel.backends.cuda.backend import CudaBackend
     from firesteel.backends.cuda.targets import find

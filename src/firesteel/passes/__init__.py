@@ -30,8 +30,8 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {"split-reductions": _local(reductions.split)},
 )
 # A back end's lowering looks for these among the passes to skip.
-WINOGRAD, FIT_SIZES = "winograd", "fit-sizes"
-NAMES = (*(name for rules in _ROUNDS for name in rules), WINOGRAD, FIT_SIZES)
+OF_LOWERING = ("winograd", "fit-sizes", "pair-products")
+NAMES = (*(name for rules in _ROUNDS for name in rules), *OF_LOWERING)
 OPT_IN = ("unsafe-math",)
 # A calibration cache has one range for each layer of the model, and these make several of one.
 _SPLIT_LAYERS = ("mix-first", "pool-first")

@@ -33,8 +33,8 @@ def test_convolutions_share_their_filters_and_without_fitting_their_transformed_
 
 
 def test_filters_that_were_left_in_the_file_still_serve(tmp_path):
-    (engine,) = convolutions((1, 128, 16, 16))
-    x = graphs.random(1, 128, 16, 16)
+    (engine,) = convolutions((1, 128, 40, 40))
+    x = graphs.random(1, 128, 40, 40)
     x[0, 0, 3, 3] = 1e9
     expected = engine.run(x)["y0"]
     assert len(engine.program.spare_weights) == 1

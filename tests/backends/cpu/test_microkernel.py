@@ -29,7 +29,7 @@ def test_only_the_last_tile_has_a_row_to_spare():
                 assert left in heights or left + 1 in heights
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "x86-64-v4+zen"])
 def test_no_loop_of_products_keeps_a_vector_on_the_stack(target, monkeypatch):
     listings, assemble_all = [], assembler.assemble_all
 

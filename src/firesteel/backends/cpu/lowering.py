@@ -19,6 +19,7 @@ from firesteel.backends.cpu import (
     dots,
     operands,
     paged_attention,
+    pairing,
     polyphase,
     product,
     serial,
@@ -59,10 +60,11 @@ _SIDE_BY_CHANNELS, _LEAST_SIDE = 4096, 8
 
 @dataclass(frozen=True)
 class Choices:
-    """Which algorithms a convolution may take, and on what evidence."""
+    """Which algorithms a product may take, and on what evidence."""
 
     uses_winograd: bool = True
     fits_sizes: bool = True
+    pairs_products: bool = True
 
     def typical(self, x: Shape) -> Shape:
         """The input to choose for. Without its sizes, every engine of a model stores the same
@@ -74,6 +76,7 @@ class Choices:
 
 
 def rules(target: Target, choices: Choices) -> list[Rule]:
+    target = target if choices.pairs_products else replace(target, has_spare_adders=False)
     return [functools.partial(_lower, target, choices)]
 
 
@@ -123,6 +126,8 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
         return ops.reduce_sum(wide.left[..., None] * wide.right[..., None, :, :], -2)
     if strip_product.suits(a, b):
         return emit(strip_product.StripMatMul(), a, b)
+    if (result := pairing.lower_matmul(a, b, target)) is not None:
+        return result
     form = operands.choose(a, b, -2, target, is_padded=False)
     sums = product.lower_matmul(form.left, form.right, target, form.dot)
     return form.centred(sums, (-2,), (*b.shape[:-2], 1, b.shape[-1]))
@@ -175,7 +180,7 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
         if method and w.data is not None and winograd.is_exact(method, whole.largest, w.data):
             arguments = (whole.left, whole.right, method, target, whole.dot, whole.fill or 0)
             return _centred(whole, winograd.lower(conv, *arguments), w)
-    return _centred(form, _directly(conv, form, target), w)
+    return _centred(form, _directly(conv, form, typical, target), w)
 
 
 def _centred(form: operands.Operands, sums: Value, w: Value) -> Value:
@@ -197,7 +202,7 @@ def _along_channels(conv: Conv, x: Value, w: Value, target: Target) -> Value | N
     return convolutions.depthwise(conv, wide.left, wide.right)
 
 
-def _directly(conv: Conv, form: operands.Operands, target: Target) -> Value:
+def _directly(conv: Conv, form: operands.Operands, typical: Shape, target: Target) -> Value:
     x, fill = form.left, form.fill or 0
     has_few_channels = symbolic.hint(x.shape[1]) < _FEW_CHANNELS and conv.groups == 1
     if has_few_channels and arrives_row_major(unviewed(x)):
@@ -208,6 +213,8 @@ def _directly(conv: Conv, form: operands.Operands, target: Target) -> Value:
         before, after = [w.before for w in conv.windows], [w.after for w in conv.windows]
         x = ops.pad(x, (0, 0, *before), (0, 0, *after), fill)
         conv = replace(conv, windows=tuple(replace(w, before=0, after=0) for w in conv.windows))
+    if (paired := pairing.lower_conv(conv, x, form.right, typical, target)) is not None:
+        return paired
     sums = product.lower_conv(conv, x, form.right, target, form.dot, fill)
     thin = thin_conv.lower(sums)
     return sums if thin is None else thin

@@ -120,14 +120,18 @@ def unpack(panels: np.ndarray, columns: int, group: int = 1) -> np.ndarray:
 
 class Prefetcher:
     """Brings `size` elements of weights from memory, spread evenly over `words` steps of a tile's
-    depth. Any faster, and the prefetches would hold up the loads behind them."""
+    depth, of which a loop takes `trip` at a time. Any faster, and the prefetches would hold up the
+    loads behind them."""
 
-    def __init__(self, shape: Shape, weights: Strided, size: Dim, words: Any) -> None:
+    def __init__(
+        self, shape: Shape, weights: Strided, size: Dim, words: Any, trip: int | None = None
+    ) -> None:
         dot, self._total = shape.dot, symbolic.product(weights.shape)
         self._end = buffer(weights.slot, weights.dtype) + (weights.offset + self._total)
-        read = dot.unroll * shape.width * dot.group * dot.right.itemsize
+        trip = trip or dot.unroll
+        read = trip * shape.width * dot.group * dot.right.itemsize
         self._lines = -(-read // _BYTES_PER_PREFETCH)
-        trips = lang.maximum(lang.number(words) // dot.unroll, 1)
+        trips = lang.maximum(lang.number(words) // trip, 1)
         self._step = lang.minimum(size * dot.right.itemsize // trips, self._lines * CACHE_LINE)
         self._next = lang.Variable(lang.pointer(0, UINT8))
 

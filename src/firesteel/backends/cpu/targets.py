@@ -38,6 +38,8 @@ class Target:
     converts_float16: bool = True
     # What memory brings one core in a cycle. Server cores, which have AVX-512, get the least.
     memory_bytes: int = 6
+    # Whether it adds two vectors in a cycle beside its two multiply-adds.
+    has_spare_adders: bool = False
 
     @property
     def machine(self) -> Machine:
@@ -94,6 +96,9 @@ _WIDE_VNNI = ((dots.VPDPBUSD, _WIDE), (dots.VPDPWSSD, _WIDE))
 _VNNI = ((dots.VPDPBUSD, _NARROW), (dots.VPDPWSSD, _NARROW))
 
 _X86_V4 = Target("x86-64-v4", "x86_64", _V4, 64, _WIDE, _WIDE_MULTIPLIES, memory_bytes=3)
+_BF16 = _X86_V4.plus("bf16", ("avx512vnni", "avx512bf16"), (*_WIDE_VNNI, (dots.VDPBF16PS, _WIDE)))
+# Only AMD's cores have SSE4a.
+_ZEN = _X86_V4.plus("zen", (*_BF16.features[len(_V4) :], "sse4a"), _BF16.dots)
 _X86_V3 = Target("x86-64-v3", "x86_64", _V3, 32, _NARROW, _MULTIPLIES)
 _AARCH64 = Target("aarch64", "aarch64", ("neon",), 16, _NEON, ((dots.SMLAL, _NEON),))
 
@@ -101,7 +106,8 @@ _AARCH64 = Target("aarch64", "aarch64", ("neon",), 16, _NEON, ((dots.SMLAL, _NEO
 TARGETS = {
     target.name: target
     for target in (
-        _X86_V4.plus("bf16", ("avx512vnni", "avx512bf16"), (*_WIDE_VNNI, (dots.VDPBF16PS, _WIDE))),
+        replace(_ZEN, has_spare_adders=True),
+        _BF16,
         _X86_V4.plus("vnni", ("avx512vnni",), _WIDE_VNNI),
         _X86_V4,
         _X86_V3.plus("vnni", ("avxvnni",), _VNNI),

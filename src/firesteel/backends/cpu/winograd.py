@@ -13,7 +13,7 @@ import numpy as np
 
 from firesteel import ops, symbolic
 from firesteel.backends import convolutions
-from firesteel.backends.cpu import microkernel, toom_cook
+from firesteel.backends.cpu import microkernel, pairing, toom_cook
 from firesteel.backends.cpu.dots import FMA, Dot
 from firesteel.backends.cpu.product import RESIDENT_BYTES, PackedConv, lower_matmul, pack_filters
 from firesteel.backends.cpu.targets import Target
@@ -104,6 +104,7 @@ def choose(
     applies = dot is not None and len(sizes) <= 2 and is_regular
     other = dot or plain
     tile = microkernel.choose(target, filters // conv.groups, dot=other)
+    paired = pairing.relative_time_of_conv(conv, shape, filters, target) if plain == FMA else 1
     channels, is_whole = int(shape[1]) // conv.groups, other.sums != FLOAT32
     filters = -(-filters // conv.groups // tile.width) * tile.width
     direct = Method(tuple(Transform(1, window.size) for window in conv.windows))
@@ -119,7 +120,7 @@ def choose(
         points = math.prod(transform.inputs for transform in transforms)
         own = plain if method is direct else other
         products = patches * channels * filters / (2 * tile.lanes * own.speed)
-        products *= inside if method is direct else 1
+        products *= inside * paired if method is direct else 1
         stored = math.prod(len(set(transform.filters)) for transform in transforms) / points
         if method.defers_filters:
             stored = math.prod(sizes) / points
