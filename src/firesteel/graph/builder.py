@@ -6,7 +6,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import ChainMap, Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from firesteel import dtypes, errors, symbolic
+from firesteel.format import spill
 from firesteel.graph import folding
 from firesteel.graph.control import Guard
 from firesteel.graph.core import (
@@ -48,6 +49,7 @@ class Builder:
     readers: Counter[Value] = field(default_factory=Counter)  # Known only during a rewrite.
     original: Node | None = None  # The node that a rewrite is replacing.
     trips: tuple[Symbol, ...] = ()  # The counters of the loops around this graph.
+    keeps_steps: bool = True  # Whether a folded constant is kept, to merge with its equal.
 
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -148,7 +150,7 @@ def emit_all(primitive: Primitive, *inputs: Value) -> Sequence[Value]:
     outputs = tuple(Value(*result) for result in primitive.infer(*inputs))
     for value in outputs:
         _check_shape(value)
-    folded = folding.fold(primitive, inputs, outputs)
+    folded = folding.fold(primitive, inputs, outputs, is_kept=builder.keeps_steps)
     if isinstance(folded, Primitive):
         primitive, inputs = folded, ()
     elif folded is not None:
@@ -156,7 +158,8 @@ def emit_all(primitive: Primitive, *inputs: Value) -> Sequence[Value]:
             value.data, value.recipe = data, _recipe(primitive, inputs, value)
             value.basis = folding.basis(inputs)
         if not folding.stays_node(primitive, inputs, outputs):
-            builder.known[key] = outputs
+            if builder.keeps_steps:
+                builder.known[key] = outputs
             return outputs
     node = Node(primitive, inputs, builder.source, outputs)
     for value in outputs:
@@ -164,6 +167,21 @@ def emit_all(primitive: Primitive, *inputs: Value) -> Sequence[Value]:
     builder.graph.nodes.append(node)
     builder.known[key] = outputs
     return outputs
+
+
+def fold_whole(function: Callable[..., Sequence[Value]], *arguments: Any) -> Sequence[Value]:
+    """A function of constants that takes many large steps. Each is dropped after its last use, and
+    only the results are kept."""
+    builder, key = current(), (function, *arguments)
+    if key not in builder.known:
+        outer, builder.keeps_steps = builder.keeps_steps, False
+        try:
+            builder.known[key] = function(*arguments)
+        finally:
+            builder.keeps_steps = outer
+        for value in builder.known[key]:
+            value.data = None if value.data is None else spill.kept(value.data)
+    return builder.known[key]
 
 
 def _recipe(primitive: Primitive, inputs: Sequence[Value], result: Value) -> Folded | None:

@@ -75,9 +75,10 @@ _ON_CONDITIONS: dict[str, Callable[..., Dim | None]] = {
 
 
 def fold(
-    primitive: Primitive, inputs: Sequence[Value], outputs: Sequence[Value]
+    primitive: Primitive, inputs: Sequence[Value], outputs: Sequence[Value], is_kept: bool = True
 ) -> Sequence[np.ndarray] | Table | None:
-    """The outputs' contents, or a table that replaces the node, or None if it has to run."""
+    """The outputs' contents, or a table that replaces the node, or None if it has to run. Contents
+    that are not kept for long stay in memory, unless they are huge."""
     counts = [x.size for x in outputs]
     if not primitive.folds or not all(isinstance(n, int) for x in outputs for n in x.shape):
         return None
@@ -85,7 +86,9 @@ def fold(
         return [np.empty(concrete(x.shape, {}), x.dtype) for x in outputs]
     arrays = [x.data for x in inputs if x.data is not None]
     if len(arrays) == len(inputs) and not primitive.symbols:
-        return _computed(primitive, inputs, arrays, outputs)
+        results = _computed(primitive, inputs, arrays, outputs)
+        least = spill.LEAST_BYTES if is_kept else spill.MOST_IN_MEMORY // 2
+        return results and [spill.kept(x) if _is_new(x, arrays, least) else x for x in results]
     if isinstance(primitive, Table) or len(outputs) != 1 or not fits_table(outputs[0]):
         return None
     result = _on_expressions(primitive, inputs, outputs[0])
@@ -111,13 +114,12 @@ def _computed(
         if not is_small and not _is_strided(primitive, inputs):
             return None
     with np.errstate(all="ignore"):
-        results = blocks.evaluate(primitive, arrays, outputs)
-    return [spill.kept(x) if _is_new(x, arrays) else x for x in results]
+        return blocks.evaluate(primitive, arrays, outputs)
 
 
-def _is_new(result: np.ndarray, operands: Sequence[np.ndarray]) -> bool:
-    """Whether it is large, and takes as much memory of its own as it has elements."""
-    if result.nbytes < spill.LEAST_BYTES or any(np.may_share_memory(result, x) for x in operands):
+def _is_new(result: np.ndarray, operands: Sequence[np.ndarray], least: int) -> bool:
+    """Whether it has that many bytes, and takes as much memory of its own as it has elements."""
+    if result.nbytes < least or any(np.may_share_memory(result, x) for x in operands):
         return False
     return result.nbytes <= blocks.span(result)
 

@@ -7,6 +7,7 @@ import firesteel as fs
 from firesteel import graph, ops
 from firesteel.backends.cpu import targets
 from firesteel.backends.cpu.backend import CpuBackend
+from firesteel.format import spill
 from firesteel.ops import Window
 from tests import graphs
 from tests.onnx_models import parse
@@ -37,7 +38,9 @@ def dense():
     return engine, w
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(144, 128), (145, 240), (146, 129), (1300, 121)])
+@pytest.mark.parametrize(
+    ("depth", "columns"), [(144, 128), (145, 240), (146, 129), (1300, 121), (1152, 48), (48, 1152)]
+)
 def test_every_height_and_tail(depth, columns):
     w, bias = (ops.constant(graphs.random(*shape)) for shape in ((depth, columns), (columns,)))
     traced = graphs.trace(lambda a, b: ops.relu(a @ w + bias) + b, ("m", depth), ("m", columns))
@@ -165,6 +168,14 @@ def test_what_is_not_paired():
     for weights in (np.triu(w), w * (w > 0), w[:, :16], w[:32], infinite):
         assert graphs.kinds(product(weights)) == ["packedmatmul"]
     assert graphs.kinds(product(w, options={"skip_passes": ["pair-products"]})) == ["packedmatmul"]
+
+
+def test_weights_are_scaled_once_and_the_steps_are_not_kept(monkeypatch):
+    kept, w = [], ops.constant(graphs.random(384, 384))
+    monkeypatch.setattr(spill, "kept", lambda array: kept.append(array.nbytes) or array)
+    traced = graphs.trace(lambda a: ops.tanh(ops.tanh(a @ w) @ w) @ w, (5, 384))
+    assert graphs.primitives(CpuBackend(targets.TARGETS[ZEN]).lower(traced))[0] == "PairedProduct"
+    assert sum(kept) < 1.1 * w.data.nbytes
 
 
 def test_the_oracle_unscales_the_weights():

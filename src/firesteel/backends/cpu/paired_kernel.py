@@ -7,6 +7,7 @@ any other rows beside it, and on any number of threads.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from firesteel import lang, symbolic
@@ -55,10 +56,11 @@ class _Generator:
             self.most = max(_SMALL_BLOCK_BYTES // (row_bytes * p.tile.rows), 1) * p.tile.rows
         else:
             self.most = min(max(_LARGE_BLOCK_BYTES // row_bytes, low), high)
+        self.panel_size = int(p.right.shape[-2]) * p.tile.width
         self.block = paired_rows.Block(p, self.most, by_step, needed)
         self.sums = lang.local(FLOAT32, p.tile.rows * p.tile.width)
 
-    def _blocks(self, stretches: int) -> Dim:
+    def _blocks(self, stretches: Dim) -> Dim:
         """How many blocks of nearly equal size the rows fall in."""
         rows = self.p.rows
         blocks = symbolic.ceil_div(rows, self.most)
@@ -73,9 +75,10 @@ class _Generator:
     def tasks(self) -> None:
         rows, tile = self.p.rows, self.tile
         panels = -(-int(self.p.columns) // tile.width)
-        cycles = min(symbolic.hint(rows), self.most) * self.block.depth * tile.vectors // STEPS
-        together = max(_TASK_CYCLES // max(cycles, 1), 1)
-        stretches = -(-panels // together)
+        few = max(_TASK_CYCLES * STEPS // (self.most * self.block.depth * tile.vectors), 1)
+        wide = tile.panels_for_one_row
+        together = few + -few % wide * symbolic.equal(rows, 1)
+        stretches = symbolic.ceil_div(panels, together)
         blocks, unit = self._blocks(stretches), tile.rows if self.is_resident else 1
         task, units = symbolic.index("task", blocks * stretches), symbolic.ceil_div(rows, unit)
         block, stretch = symbolic.unflatten(task, (blocks, stretches))
@@ -87,15 +90,48 @@ class _Generator:
             )
             self.block.fill(here, first, end - first, here.size(block))
             start = lang.number(here.size(stretch * together))
-            for panel in range(start, lang.minimum(start + together, panels)):
-                self._panel(here, panel, end - first)
+            last = lang.minimum(start + together, panels)
+            while start < last:
+                if self._suits_one_row(here, start, last):
+                    self._one_row(here, start)
+                    start += wide
+                else:
+                    self._panel(here, start, end - first)
+                    start += 1
+
+    def _weights(self, scope: Scope, panel: Any) -> Pointer:
+        offset = scope.at({self.panel: panel}).size(self.p.panel_offset)
+        return buffer(self.p.right.slot, FLOAT32) + offset
+
+    def _suits_one_row(self, scope: Scope, first: Number, last: Number) -> Any:
+        """Whether there is only one row, and it is paired with enough panels from `first` on."""
+        if symbolic.equal(self.p.rows, 1) == 0:
+            return False
+        count, flags = self.tile.panels_for_one_row, scope.pointer(self.is_paired, (0,))
+        paired = sum(flags[lang.minimum(first + n, last - 1)] for n in range(count))
+        is_alone = (lang.number(self.p.rows) == 1) & (self.block.paired[0] == 1)
+        return is_alone & (first + count <= last) & (paired == count)
+
+    @kernel
+    def _one_row(self, scope: Scope, first: Number) -> None:
+        """It meets several panels at once, with each sum in the same order as in any other tile."""
+        count, tile = self.tile.panels_for_one_row, self.tile
+        wide = replace(tile, rows=1, vectors=count * tile.vectors)
+        panels = [self._weights(scope, first + n) for n in unroll(count)]
+
+        def accumulate(sums: Registers) -> None:
+            self._add_pairs(sums, [self.block.row(0)], panels, None)
+
+        microkernel.multiply(wide, [1], 1, accumulate, self.sums, wide.width)
+        for n in range(count):
+            row = self._row(scope, 0, self.sums + n * tile.width, first + n, True)
+            self.p.epilogue.finish([row], (first + n) * tile.width, tile.width)
 
     @kernel
     def _panel(self, scope: Scope, panel: Any, rows: Number) -> None:
         p, tile, block = self.p, self.tile, self.block
         paired = lang.select(scope.pointer(self.is_paired, (0,))[panel] > 0, block.paired[0], 0)
-        size, column = p.right.strides[-3], panel * tile.width
-        weights = buffer(p.right.slot, FLOAT32) + scope.at({self.panel: panel}).size(p.panel_offset)
+        size, column, weights = self.panel_size, panel * tile.width, self._weights(scope, panel)
         words = (rows + (tile.rows - 1)) // tile.rows * block.depth
         ahead = None if self.is_resident else Prefetcher(tile, p.right, size, words, STEPS)
         if ahead is not None:
@@ -113,7 +149,7 @@ class _Generator:
 
             def in_pairs(sums: Registers) -> None:
                 left = microkernel.strided_rows(heights, sums, *place)
-                self._add_pairs(sums, left, weights, ahead)
+                self._add_pairs(sums, left, [weights], ahead)
 
             def plainly(sums: Registers) -> None:
                 left = microkernel.strided_rows(plain_heights, sums, *place)
@@ -124,17 +160,30 @@ class _Generator:
                 microkernel.multiply(tile, heights, count, in_pairs, self.sums, tile.width)
             else:
                 microkernel.multiply(tile, plain_heights, count, plainly, self.sums, tile.width)
-            self._finish(scope, top, count, top < paired, column, weights + (size - tile.width))
+            together = p.epilogue.rows_at_once(tile.width)
+            for i in range(0, count, together):
+                some = [lang.minimum(i + n, count - 1) if n else i for n in unroll(together)]
+                finished = [
+                    self._row(scope, top + n, self.sums + n * tile.width, panel, top < paired)
+                    for n in some
+                ]
+                p.epilogue.finish(finished, column, tile.width)
             top += count
 
     @kernel
     def _add_pairs(
-        self, sums: Registers, rows: Sequence[Pointer], panel: Pointer, ahead: Prefetcher | None
+        self,
+        sums: Registers,
+        rows: Sequence[Pointer],
+        panels: Sequence[Pointer],
+        ahead: Prefetcher | None,
     ) -> None:
-        lanes, width, vectors = self.tile.lanes, self.tile.width, self.tile.vectors
+        lanes, width, vectors = self.tile.lanes, self.tile.width, sums.shape[1]
+        moving = [lang.Variable(panel) for panel in panels]
 
         def step(n: int) -> list[Number]:
-            return [panel.load(n * width + j * lanes, lanes) for j in unroll(vectors)]
+            starts = unroll(n * width, (n + 1) * width, lanes)
+            return [panel.get().load(start, lanes) for panel in moving for start in starts]
 
         for j, start in enumerate(step(0)):
             for i in unroll(len(rows)):
@@ -152,24 +201,17 @@ class _Generator:
                 a2 = lang.splat(row[k + 2], lanes)
                 for j in unroll(vectors):
                     sums[i, j] = lang.fma(a2, w2[j], sums[i, j])
-            panel += STEPS * width
+            for panel in moving:
+                panel.set(panel.get() + STEPS * width)
 
-    @kernel
-    def _finish(
-        self, scope: Scope, top: Any, count: Any, is_paired: Any, column: Any, by_column: Pointer
-    ) -> None:
-        width, block = self.tile.width, self.block
+    def _row(
+        self, scope: Scope, n: Any, sums: Pointer, panel: Any, is_paired: Any
+    ) -> tuple[Scope, Read]:
+        """For the epilogue: one of the block's rows, whose sums with a panel are at `sums`."""
+        by_column = self._weights(scope, panel) + (self.panel_size - self.tile.width)
+        extra, scale = lang.select(is_paired, self.block.extras[n], 0.0), self.block.scales[n]
 
-        def row(n: Any) -> tuple[Scope, Read]:
-            sums, scale = self.sums + n * width, block.scales[top + n]
-            extra = lang.select(is_paired, block.extras[top + n], 0.0)
+        def read(offset: Any, lanes: int) -> Number:
+            return (sums.load(offset, lanes) - extra) * by_column.load(offset, lanes) * scale
 
-            def read(offset: Any, lanes: int) -> Number:
-                return (sums.load(offset, lanes) - extra) * by_column.load(offset, lanes) * scale
-
-            return scope.at({self.row: block.sources[top + n]}), read
-
-        together = self.p.epilogue.rows_at_once(width)
-        for i in range(0, count, together):
-            some = [lang.minimum(i + n, count - 1) if n else i for n in unroll(together)]
-            self.p.epilogue.finish([row(n) for n in some], column, width)
+        return scope.at({self.row: self.block.sources[n]}), read

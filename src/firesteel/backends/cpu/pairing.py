@@ -25,7 +25,7 @@ from firesteel.backends.cpu.microkernel import Shape
 from firesteel.backends.cpu.product import PackedConv, PackedMatMul
 from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import FLOAT32, FLOAT64, INT32
-from firesteel.graph import Primitive, Value, emit
+from firesteel.graph import Primitive, Value, builder, emit
 from firesteel.graph.core import Sizes, Type
 from firesteel.graph.products import Conv
 from firesteel.passes.matching import assume_below
@@ -127,51 +127,56 @@ def lower_conv(
     if w.dtype != FLOAT32 or relative_time_of_conv(conv, typical, w.shape[0], target) == 1:
         return None
     direct = PackedConv(conv, w.shape[0], _tile(target, w.shape[0]))
-    return _lower(direct, x, product.as_matrices(w, 1))
+    return _lower(direct, x, w)
 
 
-def _lower(direct: PackedMatMul | PackedConv, x: Value, matrix: Value) -> Value | None:
-    """The product with these `[..., depth, columns]` weights, unless too many are negligible."""
-    if (w := assume_below(matrix, _LARGEST_WEIGHT)) is None:
-        return None
+def _lower(direct: PackedMatMul | PackedConv, x: Value, w: Value) -> Value | None:
+    weights = builder.fold_whole(_weights, w, direct.tile.width)
+    return emit(PairedProduct(direct), x, *weights) if weights else None
+
+
+def _weights(given: Value, width: int) -> Sequence[Value]:
+    """The inputs that stand for a matrix, or for filters, unless too few panels could be paired."""
+    if (w := assume_below(given, _LARGEST_WEIGHT)) is None:
+        return ()
+    w = w if given.rank == 2 else product.as_matrices(w, 1)
     *batch, depth, columns = map(int, w.shape)
-    w, width = ops.reshape(w, (depth, columns)), direct.tile.width
+    w = ops.reshape(w, (depth, columns))
     by_row, by_column, negligible = _balance(w)
     # Every other pair has a sign flipped, so that the extra terms of a ReLU's output cancel.
     signs = np.where(np.arange(depth) % (2 * STEPS) == 0, -1, 1)
     by_row = by_row * ops.constant(signs[:, None], FLOAT32)
-    scaled = w / ops.where(by_column > 0, by_column, 1.0) / by_row
-    steps = ops.reshape(ops.pad(scaled, (0, 0), (-depth % STEPS, 0)), (-1, STEPS, columns))
-    extra = ops.cast(_sums(ops.cast(steps[:, 0] * steps[:, 1], FLOAT64)), FLOAT32)
+    w = w / ops.where(by_column > 0, by_column, 1.0) / by_row
+    w = ops.pad(w, (0, 0), (-depth % STEPS, 0))
+    extra = ops.cast(_sums(ops.cast(w[0::STEPS] * w[1::STEPS], FLOAT64)), FLOAT32)
     # With so many large inputs, each output sees at least four, and more than it could miss.
     needs = ops.reduce_max(microkernel.pack(2 * negligible + 4, width), (1, 2))
     is_dense = needs <= max(_MOST_NEEDED, _MOST_NEEDED_SHARE * depth)
     is_even = ops.reduce_max(microkernel.pack(abs(extra), width), (1, 2)) < largest_extra(depth)
     is_paired = ops.cast(is_dense & is_even, FLOAT32)
     if is_paired.data is None or is_paired.data.mean() < _LEAST_PAIRED:
-        return None
+        return ()
+    w = ops.reshape(ops.concat([-extra, w, by_column], 0), (*batch, -1, columns))
     needed = ops.reduce_max(needs * is_paired, keepdims=True)
-    whole = ops.concat([-extra, ops.reshape(steps, (-1, columns)), by_column], 0)
-    panels = microkernel.pack(ops.reshape(whole, (*batch, -1, columns)), width)
-    return emit(PairedProduct(direct), x, panels, ops.reshape(by_row, (depth,)), needed, is_paired)
+    return microkernel.pack(w, width), ops.reshape(by_row, (depth,)), needed, is_paired
 
 
 def _balance(w: Value) -> tuple[Value, Value, Value]:
     """Powers of two for the rows and columns of a matrix that leave its entries of one magnitude,
     and how many negligible entries each column then has. No row's is above 1."""
-    sizes, depth = abs(w), int(w.shape[0])
+    sizes = abs(w)
     totals = _sums(sizes)
     least = ops.maximum(ops.reduce_max(totals, keepdims=True) * _DEAD_COLUMN, _LEAST_SCALE)
-    rows = sizes @ ops.transpose(ops.where(totals > least, 1 / totals, 0.0), (1, 0))
+    rows = ops.reduce_sum(sizes * ops.where(totals > least, 1 / totals, 0.0), 1, keepdims=True)
     rows = rows / ops.maximum(ops.reduce_max(rows, keepdims=True), _LEAST_SCALE)
     by_row = _power_below(ops.maximum(rows, _DEAD_ROW))
     sizes = sizes / by_row
-    means = _sums(sizes) / depth
+    means = _sums(sizes) / int(w.shape[0])
     is_negligible = sizes < ops.where(totals > least, means * _NEGLIGIBLE, 0.0)
-    is_live = ops.transpose(ops.cast(rows > _DEAD_ROW, FLOAT32), (1, 0))
+    negligible = _sums(ops.cast(is_negligible & (rows > _DEAD_ROW), FLOAT32))
     # This factor leads from the mean to the root mean square, and rounds that to the nearest power.
     by_column = _power_below(ops.maximum(1.8 * means, _LEAST_SCALE)) * 2.0**-MAGNITUDE
-    return by_row, ops.where(totals > 0, by_column, 0.0), is_live @ ops.cast(is_negligible, FLOAT32)
+    return by_row, ops.where(totals > 0, by_column, 0.0), negligible
 
 
 def _sums(matrix: Value) -> Value:
