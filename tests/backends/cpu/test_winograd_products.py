@@ -44,6 +44,7 @@ def test_any_number_of_patches(name, tiles, monkeypatch):
         x = graphs.random(batch, channels, *space)
         (y,) = graphs.agree(traced, engine, x, tolerance=2e-5)
     np.testing.assert_array_equal(fs.Engine(engine.image, threads=7).run(x)["y0"], y)
+    np.testing.assert_array_equal(engine.run(x[:1])["y0"], y[:1])
 
 
 @pytest.mark.parametrize("tiles", ["x86-64-v3", "x86-64-v4"])

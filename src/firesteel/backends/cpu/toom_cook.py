@@ -148,17 +148,19 @@ def forward(transform: Transform, values: Sequence[Number]) -> list[Number]:
 
 def at_points(transform: Transform, taps: Sequence[Number]) -> list[Number]:
     """Transform filters, all but for their `scales`."""
-    return list(taps) if transform.taps == 1 else _in_pairs(transform.powers(transform.taps), taps)
+    if transform.taps == 1:
+        return list(taps)
+    return _in_pairs(transform.powers(transform.taps), taps, is_fused=False)
 
 
-def _in_pairs(matrix: np.ndarray, values: Sequence[Number]) -> list[Number]:
+def _in_pairs(matrix: np.ndarray, values: Sequence[Number], is_fused: bool = True) -> list[Number]:
     """The rows for two opposite points share their even and odd halves."""
     first, *paired, last = matrix
     results = [_combine(first, values)]
     for plus, minus in zip(paired[::2], paired[1::2], strict=True):
         even = _combine((plus + minus) / 2, values)
         odd = (plus - minus) / 2
-        scale = odd[np.flatnonzero(odd)[-1]]
+        scale = odd[np.flatnonzero(odd)[-1]] if is_fused else 1
         rest = _combine(odd / scale, values)
         results += [_combine((1, sign * scale), (even, rest)) for sign in (1, -1)]
     return [*results, _combine(last, values)]

@@ -38,6 +38,7 @@ _TRANSFORM_CYCLES = 4
 _FILTER_CYCLES = 2
 CHUNK = 16
 """How many channels' filters a kernel transforms at a time. They stay in the first-level cache."""
+_DEFERRED_ORDER = (0, 1, 3, 5, 4, 2, 6)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Method:
 class WinogradConv(Primitive):
     """`PackedConv` with other filters. The transformed ones, unless they are deferred, are
     `[group, panel, point, channel, column]`. With floats, the last input is the plain ones:
-    `[group, panel, tap, channel, column]`, or with the channel before the tap if deferred."""
+    `[group, panel, tap, channel, column]`, or if deferred
+    `[group, panel, chunk, vector, channel, tap, lane]`."""
 
     direct: PackedConv
     transforms: Transforms
@@ -65,7 +67,9 @@ class WinogradConv(Primitive):
     def evaluate(self, sizes: Sizes, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         x, filters, tile = inputs[0], inputs[-1], self.direct.tile
         if tile.dot.sums == FLOAT32:
-            by_tap = filters.swapaxes(2, 3) if self.defers_filters else filters
+            by_tap = (
+                filters.transpose(np.argsort(_DEFERRED_ORDER)) if self.defers_filters else filters
+            )
         else:
             by_point = filters.reshape(*filters.shape[:3], -1)
             by_tap = np.rint(np.linalg.pinv(self.for_filters) @ by_point)
@@ -180,7 +184,9 @@ def lower(
     packed, matrix = pack_filters(w, conv.groups, tile), primitive.for_filters
     apart = ops.reshape(packed, (conv.groups, -1, matrix.shape[1], channels, tile.width))
     if method.defers_filters:
-        return emit(primitive, x, ops.move_axis(apart, 2, 3))
+        split = ops.reshape(apart, (*apart.shape[:3], -1, CHUNK, tile.vectors, tile.lanes))
+        chunks = ops.transpose(split, _DEFERRED_ORDER)
+        return emit(primitive, x, chunks)
     by_tap = ops.reshape(ops.cast(packed, FLOAT32), (-1, matrix.shape[1], channels * tile.width))
     left = ops.broadcast_to(ops.constant(matrix, FLOAT32), (by_tap.shape[0], *matrix.shape))
     transformed = left @ by_tap

@@ -92,8 +92,7 @@ class _Generator:
         self.epilogue = Epilogue(spec, position, column, self.tile.lanes)
 
         dot, self.fill = self.tile.dot, primitive.direct.fill
-        self.defers_filters = primitive.defers_filters
-        kind = DeferredProducts if self.defers_filters else Products
+        kind = DeferredProducts if primitive.defers_filters else Products
         self.block = kind(primitive, self.filters_in, self.channels, self.patches, target)
         self.is_unsafe = lang.scratch(INT64, self.block.rows)
         self.zeros = lang.scratch(self.x.dtype, self.channels)
@@ -126,12 +125,15 @@ class _Generator:
                     self.zeros[channel] = self.fill
                 for n in range(count):
                     self._transform_inputs(here.at({self.patch: first + n}), count, n)
-            filters = here.pointer(self.filters_in, (self.group, panel, 0, 0, 0))
+            filters = self._panel(here, self.filters_in, panel)
             self.block.multiply(
                 filters, count, lambda n: self._prefetch(here.at({self.patch: first + n}), panel)
             )
             for n in range(count):
                 self._finish(here.at({self.patch: first + n}), n, panel)
+
+    def _panel(self, scope: Scope, filters: Strided, panel: Dim) -> Pointer:
+        return scope.pointer(filters, (self.group, panel, *[0] * (len(filters.shape) - 2)))
 
     def _locate_pixels(self, scope: Scope) -> list[Any]:
         """Fill `pixels` with the address of each input, and return whether each is not padding."""
@@ -194,7 +196,7 @@ class _Generator:
     @kernel
     def _outputs(self, scope: Scope, row: Any, panel: Dim) -> None:
         if self.is_unsafe[row]:
-            self._directly(scope, scope.pointer(self.plain, (self.group, panel, 0, 0, 0)))
+            self._directly(scope, self._panel(scope, self.plain, panel))
         else:
             self._transform_products(row, lambda x: x)
 
@@ -256,8 +258,7 @@ class _Generator:
         )
         places = symbolic.unflatten(output, outputs), symbolic.unflatten(tap, taps)
         under = [at * w.stride + t for w, at, t in zip(self.windows, *places, strict=True)]
-        pixel, strides = symbolic.flatten(under, inputs), self.plain.strides[2:4]
-        by_tap, by_channel = strides[::-1] if self.defers_filters else strides
+        pixel = symbolic.flatten(under, inputs)
         for n in range(math.prod(outputs)):
             for column in range(0, tile.width, tile.lanes):
                 total = lang.splat(0.0, tile.lanes)
@@ -266,7 +267,7 @@ class _Generator:
                         self.pixels[scope.at({output: n, tap: t}).size(pixel)], FLOAT32
                     )
                     for c in range(self.channels):
-                        bits = filters.load(t * by_tap + c * by_channel + column, tile.lanes)
+                        bits = filters.load(self.block.plain(t, c, column), tile.lanes)
                         narrow = arithmetic.from_memory(bits, tile.dot.right, scope.target)
                         weights = lang.cast(narrow, FLOAT32)
                         is_absent = lang.bitcast(weights, INT32) == -(2**31)

@@ -4,7 +4,7 @@ transformed filters."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from firesteel.symbolic import Dim
 
 # If the filters stay in the second-level cache anyway, this many keep the products in the first.
 _FEW_PATCHES = 8
+# Of 32 registers, what the transform of a filter leaves.
+_SUMS_OF_LINE = 24
 
 
 class Products:
@@ -52,6 +54,10 @@ class Products:
     def input(self, count: Number, row: Any, channel: Any, point: int) -> Pointer:
         """Where a vector of transformed inputs goes."""
         return self.inputs + (row * self.channels + channel) + self.slots[point] * self.input_stride
+
+    def plain(self, tap: Any, channel: Any, column: Any) -> Any:
+        """Where a vector of plain filters is in its panel."""
+        return (tap * self.channels + channel) * self.tile.width + column
 
     def product(self, row: Any, column: Any, point: int) -> Number:
         vector = self.products + (row * self.tile.width + column)
@@ -107,12 +113,34 @@ class Products:
 
 
 class DeferredProducts(Products):
-    """With plain filters. A chunk of channels is transformed at one point of the outer axis, and
-    used up, before the next. Inputs lie in the order in which that reads them."""
+    """With plain filters. A chunk of channels is transformed along a line of points, and used up,
+    before the next. Inputs lie in the order in which that reads them."""
 
-    def input(self, count: Number, row: Any, channel: Any, point: int) -> Pointer:
-        first = (channel // CHUNK * self.points * count + row) * CHUNK + channel % CHUNK
-        return self.inputs + first + point * CHUNK * count
+    def __init__(
+        self, primitive: WinogradConv, filters: Strided, channels: int, patches: Dim, target: Target
+    ) -> None:
+        super().__init__(primitive, filters, channels, patches, target)
+        self.outer, self.inner = toom_cook.two_axes(self.transforms)
+        self.channel_stride = self.outer.taps * self.inner.taps * self.tile.lanes
+        self.chunk_size = CHUNK * self.channel_stride * self.tile.vectors
+        # At infinity, a polynomial counts as its last coefficient.
+        self.lines = lang.local(FLOAT32, self.outer.inputs)
+        self.lines.store(0, lang.number([*self.outer.points, 0.0], FLOAT32))
+        has_room = self.tile.rows * self.tile.vectors >= _SUMS_OF_LINE
+        self.few_heights = [
+            n for n in self.heights if has_room and n * self.inner.inputs <= _SUMS_OF_LINE
+        ]
+        self.few = max(self.few_heights, default=0)
+
+    def input(self, count: Any, row: Any, channel: Any, point: Any) -> Pointer:
+        rows = lang.maximum(count, self.few)
+        first = (channel // CHUNK * self.points * rows + row) * CHUNK + channel % CHUNK
+        return self.inputs + first + point * CHUNK * rows
+
+    def plain(self, tap: Any, channel: Any, column: Any) -> Any:
+        lanes = self.tile.lanes
+        in_chunk = (column // lanes * CHUNK + channel % CHUNK) * self.channel_stride + tap * lanes
+        return channel // CHUNK * self.chunk_size + in_chunk
 
     def product(self, row: Any, column: Any, point: int) -> Number:
         scales = functools.reduce(np.kron, (transform.scales for transform in self.transforms))
@@ -120,50 +148,95 @@ class DeferredProducts(Products):
 
     @kernel
     def multiply(self, filters: Pointer, count: Number, meanwhile: Callable[[Any], None]) -> None:
-        (outer, inner), tile = toom_cook.two_axes(self.transforms), self.tile
-        size, chunks = CHUNK * outer.taps * inner.taps * tile.width, self.channels // CHUNK
-        ready = lang.scratch(FLOAT32, CHUNK * inner.inputs * tile.width)
-        words = CHUNK * (self.points * self._tiles_in(count) + outer.inputs * tile.dot.unroll)
-        ahead = Prefetcher(tile, self.filters, size, words)
+        tile, chunks = self.tile, self.channels // CHUNK
         for point in range(self.points):
             for n in range(0, (count + 1) * tile.width, tile.lanes):
                 self.products.store(point * self.product_stride + n, lang.splat(0.0, tile.lanes))
-        for chunk in range(chunks):
-            ahead.start(filters + (chunk + 2) * size)
-            for line in range(outer.inputs):
-                self._transform(filters + chunk * size, line, ready, ahead)
+        if self.few > 0 and count <= self.few:
+            for step in range(tile.vectors * chunks):
+                part = filters, step % chunks * CHUNK, step // chunks * tile.lanes
+                in_registers = functools.partial(self._in_registers, *part)
+                microkernel.at_height(self.few_heights, count, in_registers)
+                _share(step, tile.vectors * chunks, count, meanwhile)
+        else:
+            for chunk in range(chunks):
+                self._in_cache(filters, chunk * CHUNK, count)
+                _share(chunk, chunks, count, meanwhile)
 
-                def along_line(*place: Any) -> None:
-                    for n in range(inner.inputs):
-                        point = line * inner.inputs + n
-                        left = self.inputs + (chunk * self.points + point) * count * CHUNK
-                        right = ready + n * tile.width, inner.inputs * tile.width
-                        self._multiply_tile(point, left, *right, ahead, *place)
+    def _coefficients(self, filters: Pointer, line: Any) -> list[Pointer]:
+        """The filters as a polynomial along the outer axis, which is constant at 0 and infinity."""
+        stride, taps = self.inner.taps * self.tile.lanes, self.outer.taps
+        lowest = lang.select(line == self.outer.inputs - 1, (taps - 1) * stride, 0)
+        return [filters + lowest, *(filters + n * stride for n in range(1, taps))]
 
-                self._each_tile(count, along_line)
-            _share(chunk, chunks, count, meanwhile)
+    def _transform(self, coefficients: Sequence[Pointer], offset: Any, at: Number) -> list[Number]:
+        """A vector of filters, at each point of a line."""
+        lanes = self.tile.lanes
+        taps = [
+            lang.math.polynomial(at, [(x + offset).load(n * lanes, lanes) for x in coefficients])
+            for n in range(self.inner.taps)
+        ]
+        return toom_cook.at_points(self.inner, taps)
 
     @kernel
-    def _transform(self, filters: Pointer, line: Any, ready: Pointer, ahead: Prefetcher) -> None:
-        """A chunk of filters at this point of the outer axis, and at each of the inner one."""
-        (outer, inner), width = toom_cook.two_axes(self.transforms), self.tile.width
-        lanes, stride = self.tile.lanes, inner.taps * width
-        # At infinity, a polynomial counts as its last coefficient.
-        points = lang.local(FLOAT32, outer.inputs)
-        points.store(0, lang.number([*outer.points, 0.0], FLOAT32))
-        at = lang.splat(points[line], lanes)
-        lowest = lang.select(line == outer.inputs - 1, (outer.taps - 1) * stride, 0)
-        for channel in range(CHUNK):
-            ahead.advance()
-            own = filters + channel * (outer.taps * stride)
-            rows = [own + lowest, *(own + n * stride for n in unroll(1, outer.taps))]
-            for column in unroll(0, width, lanes):
-                taps = [
-                    lang.math.polynomial(at, [row.load(n * width + column, lanes) for row in rows])
-                    for n in unroll(inner.taps)
-                ]
-                for n, x in enumerate(toom_cook.at_points(inner, taps)):
-                    ready.store((channel * inner.inputs + n) * width + column, x)
+    def _in_cache(self, filters: Pointer, first: Any, count: Number) -> None:
+        """The chunk that starts at this channel."""
+        tile, lines, points = self.tile, self.outer.inputs, self.inner.inputs
+        ready, own = (
+            lang.scratch(FLOAT32, CHUNK * points * tile.width),
+            filters + self.plain(0, first, 0),
+        )
+        words = CHUNK * (self.points * self._tiles_in(count) + lines * tile.dot.unroll)
+        ahead = Prefetcher(tile, self.filters, self.chunk_size, words)
+        ahead.start(own + 2 * self.chunk_size)
+        for line in range(lines):
+            given, at = self._coefficients(own, line), lang.splat(self.lines[line], tile.lanes)
+            for channel in range(CHUNK):
+                ahead.advance()
+                for column in unroll(0, tile.width, tile.lanes):
+                    offset = channel * self.channel_stride + self.plain(0, 0, column)
+                    for n, x in enumerate(self._transform(given, offset, at)):
+                        ready.store((channel * points + n) * tile.width + column, x)
+
+            def along_line(*place: Any) -> None:
+                for n in range(points):
+                    left = self.input(count, 0, first, line * points + n)
+                    right = ready + n * tile.width, points * tile.width
+                    self._multiply_tile(line * points + n, left, *right, ahead, *place)
+
+            self._each_tile(count, along_line)
+
+    @kernel
+    def _in_registers(self, filters: Pointer, first: Any, column: Any, height: int) -> None:
+        """One vector of a chunk, for so few rows that each has a register at every point of a line.
+        A filter is used as it is made, since to store it would take longer than its products."""
+        tile, lines, points = self.tile, self.outer.inputs, self.inner.inputs
+        own, size = filters + self.plain(0, first, column), CHUNK * self.channel_stride
+        trip = -(-2 * size // (CHUNK * lines * tile.width))
+        ahead = Prefetcher(tile, self.filters, size, CHUNK * lines * trip, trip)
+        ahead.start(own + 2 * self.chunk_size)
+        sums = Registers((points, height), lang.splat(0.0, tile.lanes))
+
+        def add(given: Sequence[Pointer], at: Number, left: Pointer) -> None:
+            for channel in range(CHUNK):
+                ahead.advance()
+                for n, x in enumerate(self._transform(given, channel * self.channel_stride, at)):
+                    for i in unroll(height):
+                        a = lang.splat((left + channel)[(n * self.few + i) * CHUNK], tile.lanes)
+                        sums[n, i] = lang.fma(a, x, sums[n, i])
+
+        for line in range(lines):
+            given, at = self._coefficients(own, line), self.lines[line]
+            left = self.input(lang.number(self.few), 0, first, line * points)
+            result = self.products + (line * points * self.product_stride + column)
+            for n, i in np.ndindex(sums.shape):
+                sums[n, i] = result.load(n * self.product_stride + i * tile.width, tile.lanes)
+            if at == 0.0:
+                add(given[:1], lang.splat(at, tile.lanes), left)
+            else:
+                add(given, lang.splat(at, tile.lanes), left)
+            for n, i in np.ndindex(sums.shape):
+                result.store(n * self.product_stride + i * tile.width, sums[n, i])
 
 
 @kernel
