@@ -38,6 +38,14 @@ def test_a_short_last_axis_is_woven_from_long_ones(dtype, count, tiles):
 
 
 @pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
+def test_two_short_last_axes_are_woven_together(tiles):
+    traced = graphs.trace(lambda x: ops.transpose(x + 1, (2, 3, 1, 0)), (3, 2, "m", "n"))
+    engine = graphs.build(traced, tiles)
+    for n in (0, 1, 15, 16, 17, 70):
+        graphs.agree(traced, engine, graphs.random(3, 2, 5, n))
+
+
+@pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
 def test_a_nan_wins_from_every_place_of_a_row(tiles):
     x = np.where(np.eye(151, 150, dtype=bool), np.nan, graphs.random(151, 150))
     graphs.check(lambda x: [ops.reduce_max(x, 1), ops.reduce_min(x, 1)], x, tiles=tiles)

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 from firesteel import graph, ops
-from firesteel.backends.cpu.polyphase import Cells, Runs
+from firesteel.backends.cpu.polyphase import Cells, Runs, RunsOfCells
 from firesteel.graph.products import Conv, Window
 from tests import graphs
 
 
+@pytest.mark.parametrize("form", [Cells, RunsOfCells])
 @pytest.mark.parametrize("side", [1, 2, 4])
 @pytest.mark.parametrize(
     "windows",
@@ -16,9 +17,9 @@ from tests import graphs
         [Window(1, 1, 2), Window(4, 1, 2, 3, 3)],
     ],
 )
-def test_cells_compute_the_same_convolution(windows, side):
+def test_cells_compute_the_same_convolution(windows, side, form):
     conv, w = Conv(tuple(windows)), graphs.random(3, 2, *(window.size for window in windows))
-    cells = Cells(conv, side)
+    cells = form(conv, side)
 
     def both(x):
         plain = graph.emit(conv, x, ops.constant(w))
@@ -50,6 +51,19 @@ def test_runs_compute_the_same_convolution(last):
     traced = graphs.trace(both, (2, 2, "d", "h", "w"))
     for size in (4, 9):
         graphs.assert_same(*graph.evaluate(traced, [graphs.random(2, 2, 3, 5, size)]))
+
+
+def test_a_large_first_layer_goes_through_winograd():
+    w, windows = ops.constant(abs(graphs.random(64, 3, 7, 7))), [Window(7, 2, 1, 3, 3)] * 2
+    traced = graphs.trace(lambda x: ops.conv(x, w, windows), ("n", 3, "h", "w"))
+    engine = graphs.build(traced, "x86-64-v4")
+    assert graphs.kinds(engine).count("winogradconv") == 1
+    for n, *sizes in [(0, 9, 9), (1, 1, 1), (2, 23, 40), (1, 60, 7)]:
+        graphs.agree(traced, engine, graphs.random(n, 3, *sizes))
+    x = np.ones((12, 3, 30, 21), np.float32)
+    for n in range(len(x)):
+        x[n, 1, 7 + n, 9] = (1e8, np.inf, np.nan)[n % 3]
+    np.testing.assert_allclose(engine.run(x)["y0"], graph.evaluate(traced, [x])[0], rtol=1e-4)
 
 
 def test_a_volume_goes_through_winograd():

@@ -3,6 +3,7 @@ and rows with any number of reductions, such as softmax and the norms."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -90,7 +91,7 @@ def _loops(nest: Nest, scope: Scope, rows: Sequence[Any], start: Any = 0, stop: 
             _row(nest, scope.at({}))
         return
     if scope.lanes > 1 and scope.mask is None and weaves(nest.spec, nest.axis):
-        _weave(nest, scope, rows[0])
+        _weave(nest, scope, rows)
         return
     stop = rows[0].extent if stop is None else stop
     if rows[0] is nest.axis:
@@ -106,15 +107,16 @@ def _loops(nest: Nest, scope: Scope, rows: Sequence[Any], start: Any = 0, stop: 
             _loops(nest, scope.at({rows[0]: position}), rows[1:])
 
 
-def _weave(nest: Nest, scope: Scope, last: Any) -> None:
-    """Compute a vector for each place of a short last loop, and store them lane by lane in turn."""
-    count, lanes = last.extent, scope.lanes
-    parts = [lang.splat(scope.at({last: n}).value(nest.spec.value), lanes) for n in range(count)]
-    joined = lang.join(parts)
+def _weave(nest: Nest, scope: Scope, loops: Sequence[Any]) -> None:
+    """Compute a vector for each place of these short loops, and store them lane by lane in turn."""
+    places = itertools.product(*(range(loop.extent) for loop in loops))
+    scopes = [scope.at(dict(zip(loops, place, strict=True))) for place in places]
+    count, lanes = len(scopes), scope.lanes
+    joined = lang.join([lang.splat(each.value(nest.spec.value), lanes) for each in scopes])
     woven = lang.shuffle(
         joined, joined, [n * lanes + at for at in range(lanes) for n in range(count)]
     )
-    scope.along(last, 0, count * lanes).store(nest.spec.place, woven)
+    scopes[0].along(loops[-1], 0, count * lanes).store(nest.spec.place, woven)
 
 
 def _row(nest: Nest, scope: Scope) -> None:

@@ -264,26 +264,28 @@ def _largest_powers(filters: Value) -> Value:
 
 def _fewest_products(
     conv: Conv, x: Shape, filters: int, target: Target, dot: dots.Dot
-) -> tuple[winograd.Method | None, polyphase.Cells | polyphase.Runs | None]:
+) -> tuple[winograd.Method | None, polyphase.Form | None]:
     lanes, y = target.lanes(FLOAT32), (x[0], filters, *conv.places(x))
     cycles, method = winograd.choose(conv, x, filters, target, dot, dot)
-    best: polyphase.Cells | polyphase.Runs | None = None
+    best: polyphase.Form | None = None
     enough = _CELL_GAIN * cycles
-    has_cells = conv.groups == 1 and all(
-        1 in (window.dilation, window.stride) for window in conv.windows
-    )
-    for side in _CELL_SIDES if has_cells else ():
-        cells = polyphase.Cells(conv, side)
+    has_runs = conv.groups == 1 and len(conv.windows) > 0 and conv.windows[-1].size > 1
+    forms: list[polyphase.Form] = []
+    if conv.groups == 1 and all(1 in (window.dilation, window.stride) for window in conv.windows):
+        forms += [polyphase.Cells(conv, side) for side in _CELL_SIDES]
+        if has_runs and len(conv.windows) > 1:
+            forms += [polyphase.RunsOfCells(conv, side) for side in _CELL_SIDES]
+    for cells in forms:
         estimate, theirs = winograd.choose(
             cells.conv, cells.input_shape(x), filters * math.prod(cells.outputs), target, dot, dot
         )
-        for moved in (x, y) if side > 1 else (x,):
+        for moved in (x, y) if math.prod(cells.outputs) > 1 else (x,):
             estimate += (
                 _COPY_CYCLES * symbolic.hint(symbolic.product(moved)) / math.gcd(moved[1], lanes)
             )
         if theirs is not None and estimate < min(cycles, enough):
             cycles, method, best = estimate, theirs, cells
-    if method is None and conv.groups == 1 and conv.windows and conv.windows[-1].size > 1:
+    if method is None and has_runs:
         runs = polyphase.Runs(conv)
         estimate, theirs = winograd.choose(
             runs.conv, runs.input_shape(x), filters, target, dot, dot

@@ -15,7 +15,7 @@ from firesteel.symbolic import Dim, Index
 
 # Independent sums, to cover the latency of an addition.
 _CHAINS = 4
-_SHORT_LOOPS, _WOVEN = 16, 4
+_SHORT_LOOPS, _WOVEN = 16, 8
 # A long walk that does little work waits for memory, unless each step reads this many vectors.
 _LONG_WALK, _LIGHT, _STRETCH = 64, 4, 16
 # Half of a small second-level cache.
@@ -164,12 +164,14 @@ def _after(loops: Sequence[Any], loop: Dim) -> Sequence[Any]:
 
 
 def weaves(spec: Kernel, axis: Dim) -> bool:
-    """Whether the one loop inside this one is so short that its vectors can be stored as one."""
-    if spec.columns or spec.is_ordered or len(_after(spec.rows, axis)) != 1:
+    """Whether the loops inside this one are so short that their vectors can be stored as one."""
+    inside = _after(spec.rows, axis)
+    if spec.columns or spec.is_ordered or not inside:
         return False
-    count = extent(spec.rows[-1])
-    strides = _stride(spec.place, [axis]), _stride(spec.place, spec.rows[-1:])
-    return isinstance(count, int) and count <= _WOVEN and strides == (count, 1)
+    is_dense = all(
+        _stride(spec.place, [x]) == volume(_after(spec.rows, x)) for x in (axis, *inside)
+    )
+    return isinstance(count := volume(inside), int) and count <= _WOVEN and is_dense
 
 
 def transposes(spec: Kernel, axis: Dim, lanes: int) -> bool:

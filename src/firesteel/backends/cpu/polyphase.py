@@ -9,6 +9,7 @@ and that many cells interleave.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from firesteel import ops, symbolic
 from firesteel.graph import Value
@@ -22,28 +23,39 @@ class Cells:
 
     original: Conv
     side: int
+    keeps_last_axis: bool = False
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        """What the cells take over."""
+        *others, last = self.original.windows
+        return (*others, Window(1) if self.keeps_last_axis else last)
 
     @property
     def outputs(self) -> list[int]:
-        return [self.side if window.size > 1 else 1 for window in self.original.windows]
+        return [self.side if window.size > 1 else 1 for window in self.windows]
 
     @property
     def inputs(self) -> list[int]:
-        return [n * w.stride for n, w in zip(self.outputs, self.original.windows, strict=True)]
+        return [n * w.stride for n, w in zip(self.outputs, self.windows, strict=True)]
 
     @property
     def gaps(self) -> list[int]:
         """Between the pixels of a cell. Where it is more than 1, the stride must be 1."""
-        return [window.dilation if window.size > 1 else 1 for window in self.original.windows]
+        return [window.dilation if window.size > 1 else 1 for window in self.windows]
+
+    @property
+    def _over_cells(self) -> list[Window]:
+        sides = zip(self.windows, self.inputs, self.gaps, strict=True)
+        return [Window(-(-(w.size + n - w.stride) // n), 1, gap) for w, n, gap in sides]
 
     @property
     def conv(self) -> Conv:
-        sides = zip(self.original.windows, self.inputs, strict=True)
-        sizes = [-(-(w.size + n - w.stride) // n) for w, n in sides]
-        return Conv(tuple(Window(n, 1, gap) for n, gap in zip(sizes, self.gaps, strict=True)))
+        *others, last = self._over_cells
+        return Conv((*others, self.original.windows[-1] if self.keeps_last_axis else last))
 
     def input_shape(self, shape: Shape) -> Shape:
-        steps = zip(self.original.places(shape), self.outputs, self.conv.windows, strict=True)
+        steps = zip(Conv(self.windows).places(shape), self.outputs, self._over_cells, strict=True)
         cells = [
             (symbolic.ceil_div(places, n * w.dilation) + w.size - 1) * w.dilation
             for places, n, w in steps
@@ -52,7 +64,7 @@ class Cells:
 
     def gather_input(self, x: Value) -> Value:
         shape = self.input_shape(x.shape)
-        before = [window.before for window in self.original.windows]
+        before = [window.before for window in self.windows]
         sizes = zip(shape[2:], self.inputs, x.shape[2:], before, strict=True)
         after = [
             symbolic.maximum(cells * n - extent - first, 0) for cells, n, extent, first in sizes
@@ -66,7 +78,7 @@ class Cells:
     def spread_filters(self, w: Value) -> Value:
         """A shifted copy of each filter for each pixel of a cell. The gaps are -0.0, which the
         Winograd kernel does not multiply, so a NaN reaches only the outputs that it should."""
-        windows, taps = self.original.windows, [window.size for window in self.conv.windows]
+        windows, taps = self.windows, [window.size for window in self.conv.windows]
         counts = (
             symbolic.product(self.outputs) * w.shape[0],
             symbolic.product(self.inputs) * w.shape[1],
@@ -123,3 +135,43 @@ class Runs:
 
     def scatter_output(self, y: Value, shape: Shape) -> Value:
         return y
+
+
+@dataclass(frozen=True)
+class RunsOfCells:
+    """Cells along the other axes, and runs along the last. A first layer's few channels then fill
+    several vectors, and the transforms of one axis are short."""
+
+    original: Conv
+    side: int
+
+    @property
+    def _cells(self) -> Cells:
+        return Cells(self.original, self.side, keeps_last_axis=True)
+
+    @property
+    def _runs(self) -> Runs:
+        return Runs(self._cells.conv)
+
+    @property
+    def outputs(self) -> list[int]:
+        return self._cells.outputs
+
+    @property
+    def conv(self) -> Conv:
+        return self._runs.conv
+
+    def input_shape(self, shape: Shape) -> Shape:
+        return self._runs.input_shape(self._cells.input_shape(shape))
+
+    def gather_input(self, x: Value) -> Value:
+        return self._runs.gather_input(self._cells.gather_input(x))
+
+    def spread_filters(self, w: Value) -> Value:
+        return self._runs.spread_filters(self._cells.spread_filters(w))
+
+    def scatter_output(self, y: Value, shape: Shape) -> Value:
+        return self._cells.scatter_output(y, shape)
+
+
+Form: TypeAlias = Cells | Runs | RunsOfCells
