@@ -22,6 +22,8 @@ from firesteel.symbolic import Dim
 
 # If the filters stay in the second-level cache anyway, this many keep the products in the first.
 _FEW_PATCHES = 8
+# With fewer to use each vector of filters, a block waits for memory.
+_LEAST_TILES = 3
 # Of 32 registers, what the transform of a filter leaves.
 _SUMS_OF_LINE = 24
 
@@ -43,7 +45,8 @@ class Products:
         self.slots = np.argsort(np.argsort(primitive.filters, stable=True)).tolist()
         columns = int(primitive.direct.filters) // primitive.direct.conv.groups
         size = dot.right.itemsize * len(set(self.filter_rows)) * channels * columns
-        self.tiles = max((BLOCK_PATCHES if size > RESIDENT_BYTES else _FEW_PATCHES) // tile.rows, 1)
+        streaming = max(BLOCK_PATCHES // tile.rows, _LEAST_TILES)
+        self.tiles = streaming if size > RESIDENT_BYTES else max(_FEW_PATCHES // tile.rows, 1)
         self.rows = self.tiles * tile.rows + 1  # A partial tile may store one row too many.
         # The extra line keeps the points of one patch from falling in the same cache set.
         self.input_stride = self.rows * channels + lang.CACHE_LINE // dot.left.itemsize
