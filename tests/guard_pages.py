@@ -22,6 +22,8 @@ _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 # Enough that a stride of a row does not jump over it. It takes only addresses.
 _GUARD = 256 * mmap.PAGESIZE
+# NaN in every float type. They differ in each byte, so no leftover of the real run matches both.
+_FILLS = {False: 0xFFFF, True: 0x7FFE}
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
@@ -34,7 +36,7 @@ class Fenced:
         memory = np.frombuffer(mmap.mmap(-1, pages + 2 * _GUARD, flags), np.uint8)
         for start in (0, _GUARD + pages):
             assert _mprotect(memory.ctypes.data + start, _GUARD, 0) == 0
-        memory[_GUARD : _GUARD + pages] = 0xFF
+        memory[_GUARD : _GUARD + pages].view(np.uint16)[:] = _FILLS[at_start]
         start = _GUARD if at_start else _GUARD + pages - size
         self.bytes, self.address = memory[start : start + size], memory.ctypes.data + start
         self._memory = memory
