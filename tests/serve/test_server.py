@@ -266,7 +266,7 @@ def test_pictures_of_different_sizes_share_a_batch(start):
 
 def test_a_client_that_does_not_read_is_dropped(start):
     running, x = start(mlp(), client_timeout=0.3), rows(30_000).tobytes()
-    head = f"POST {INFER} HTTP/1.1\r\nInference-Header-Content-Length: 0\r\n"
+    head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nInference-Header-Content-Length: 0\r\n"
     with running.connect(f"{head}Content-Length: {len(x)}\r\n\r\n".encode() + x) as stalled:
         assert stalled.recv(12) == b"HTTP/1.1 200"
         deadline = time.monotonic() + PATIENCE
@@ -315,7 +315,7 @@ def test_an_endless_run_stops_when_its_client_leaves_or_its_time_is_up(start):
 
 def test_a_silent_client_is_dropped(start):
     running = start(mlp(), client_timeout=0.3)
-    head = f"POST {INFER} HTTP/1.1\r\nContent-Length: 10\r\n".encode()
+    head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 10\r\n".encode()
     silent = [running.connect(data) for data in (b"", head, head + b"\r\n{")]
     assert [until_closed(x)[:12] for x in silent] == [b"", b"", b"HTTP/1.1 408"]
 
