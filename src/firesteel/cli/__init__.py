@@ -1,6 +1,7 @@
 """The `firesteel` command. Each subcommand is the function `command` of the module of its name."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Or TensorFlow announces oneDNN at any log level. A command only reads models with it.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     app = application()
     # A command does not pay for the imports of the others.
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
