@@ -3,6 +3,7 @@ import os
 import struct
 import sys
 import zlib
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -73,6 +74,32 @@ def test_exif_rotation(pillow, format, orientation):
     image.getexif()[0x0112] = orientation
     image.save(data := io.BytesIO(), format, exif=image.getexif())
     assert_close(pipeline.decode(data.getvalue()), np.asarray(ImageOps.exif_transpose(image)), 3)
+
+
+@pytest.mark.heavy
+def test_a_jpegs_orientation_is_found_wherever_it_is_kept(pillow):
+    def segment(body, marker=b"\xe1"):
+        return b"\xff" + marker + (len(body) + 2).to_bytes(2) + body
+
+    image = pillow.fromarray(scene())
+    plain, tags = encoded(image), image.getexif()
+    tags[0x0112] = 6
+    exif = tags.tobytes()
+    for segments, turns in [
+        (segment(exif[:12]) + segment(b"Exif\0\0" + exif[12:]), -1),
+        (segment(plain, b"\xed") + b"\xff\xff" + segment(exif), -1),
+        (segment(b'http://ns.adobe.com/xap/1.0/\0<a tiff:Orientation="8"/>'), 1),
+        (segment(encoded(image, exif=exif), b"\xed"), 0),  # That of a thumbnail does not count.
+    ]:
+        assert_close(pipeline.decode(plain[:2] + segments + plain[2:]), np.rot90(scene(), turns))
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("error")
+def test_a_photo_of_200_megapixels_is_within_the_limit(pillow):
+    photo = encoded(pillow.new("L", (16320, 12240), 90))
+    picture = pipeline.decode(photo, shrink_for=fs.ImageInput(size=224))
+    assert_close(picture, np.full((1530, 2040, 3), 90), 0)
 
 
 @pytest.mark.heavy
@@ -199,7 +226,8 @@ def clip(path, pixels="yuv420p", matrix=1, span=1, rotation=0, mirrors=False, co
 
     with av.open(str(path), "w") as file:
         stream = file.add_stream("libx264", 10, {"crf": "5"}, width=70, height=46, pix_fmt=pixels)
-        stream.colorspace, stream.color_range = matrix, span
+        stream.codec_context.colorspace, stream.codec_context.color_range = matrix, span
+        file.metadata["title"] = stream.metadata["handler_name"] = "Cafe clip"
         if rotation or mirrors:
             stream.set_display_rotation(rotation, hflip=mirrors)
         frame = av.VideoFrame.from_ndarray(scene(46, 70))
@@ -235,6 +263,16 @@ def test_video_comes_out_upright_and_in_its_own_colours(tmp_path, settings):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("error")
+def test_a_video_with_a_title_in_latin_1_is_copied_at_its_own_rate(tmp_path):
+    path, copy = clip(tmp_path / "clip.mp4"), tmp_path / "copy.mp4"
+    assert path.read_bytes().count(b"Cafe") == 2
+    path.write_bytes(path.read_bytes().replace(b"Cafe", b"Caf\xe9"))
+    pipeline.video(path).write_video(copy, pipeline.frame_rate(path)).run()
+    assert (len(list(pipeline.video(copy))), pipeline.frame_rate(copy)) == (5, 10)
+
+
+@pytest.mark.heavy
 def test_the_engine_reads_the_video_decoders_memory(tmp_path, monkeypatch, addresses_read):
     written, wrap = [], pipeline.from_frame
 
@@ -254,7 +292,8 @@ def test_a_bad_video_is_reported_and_a_written_one_reads_back(tmp_path):
     with pipeline.video(tmp_path / "in").start() as run:
         frames = [item.value for item in run]
     assert [x.name for x in run.report().failures] == [str(tmp_path / "in/a.mp4")]
-    assert len(frames) == 3 and float(pipeline.frame_rate(tmp_path / "in/b.MP4")) == 29.97
+    rate = pipeline.frame_rate(tmp_path / "in/b.MP4")
+    assert (len(frames), type(rate), rate) == (3, Fraction, Fraction("29.97"))
     assert_close(fs.Picture(pipeline.to_rgb(frames[0])), scene(46, 68), 4)
     (refusal,) = pipeline.video(tmp_path / "in/b.MP4", max_pixels=100).run().failures
     assert "max_pixels" in refusal.reason

@@ -65,11 +65,12 @@ def _stream(path: Any, max_pixels: int) -> Iterator[Any]:
         # A file may be a playlist, and must not send FFmpeg to the network.
         options = {"protocol_whitelist": "file", "max_pixels": str(min(max_pixels, 2**31 - 1))}
     try:
-        with av.open(f"file:{os.fspath(path)}", options=options, metadata_errors="replace") as file:
+        with av.open(f"file:{os.fspath(path)}", options=options) as file:
             if (stream := file.streams.best("video")) is None or stream.codec_context is None:
                 raise DataError("it has no video that FFmpeg can decode")
-            decoding.check_size(stream.height, stream.width, max_pixels)
-            stream.codec_context.options = {"max_pixels": options["max_pixels"]}
+            decoder = stream.codec_context
+            decoding.check_size(decoder.height, decoder.width, max_pixels)
+            decoder.options = {"max_pixels": options["max_pixels"]}
             yield stream
     except av.FFmpegError as error:
         raise DataError(f"it is damaged, or no video: {error.strerror}") from error
@@ -79,7 +80,7 @@ def frames(
     path: Any, threads: int | None, matrix: str | None, max_pixels: int
 ) -> Iterator[Picture]:
     with _stream(path, max_pixels) as stream:
-        stream.thread_type, stream.thread_count = "AUTO", threads or 0
+        stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads or 0
         for packet in stream.container.demux(stream):
             if packet.is_corrupt:
                 raise DataError("it is damaged, or cut short")
@@ -91,7 +92,8 @@ def frame_rate(path: str | os.PathLike[str]) -> Fraction:
     """The frames in a second of a video file."""
     try:
         with _stream(path, decoding.MAX_PIXELS) as stream:
-            return stream.guessed_rate or stream.average_rate or Fraction(25)
+            rate = stream.guessed_rate or stream.average_rate or 25
+            return Fraction(rate.numerator, rate.denominator)  # PyAV has a type of its own.
     except Error as error:
         raise type(error)(f"cannot read {str(path)!r}: {error}") from error
 
@@ -102,14 +104,15 @@ def written(port: Port, path: Path, rate: Fraction, codec: str | None) -> Items:
     try:
         with writing.creating(path), av.open(f"file:{path}", "w") as file:
             stream = file.add_stream(codec or file.default_video_codec, rate)
-            stream.pix_fmt, stream.colorspace, stream.color_range = "yuv420p", _BT709, _LIMITED
+            encoder = stream.codec_context
+            encoder.pix_fmt, encoder.colorspace, encoder.color_range = "yuv420p", _BT709, _LIMITED
             try:
                 for item in port:
                     if item.is_live:
-                        file.mux(stream.encode(_frame_for(stream, item.value)))
+                        file.mux(stream.encode(_frame_for(encoder, item.value)))
                     yield item
             finally:
-                if stream.codec_context.is_open:
+                if encoder.is_open:
                     file.mux(stream.encode())
     except av.codec.codec.UnknownCodecError as error:
         raise FileError(f"cannot write {str(path)!r}: there is no video codec {error}") from error
@@ -117,10 +120,10 @@ def written(port: Port, path: Path, rate: Fraction, codec: str | None) -> Items:
         raise FileError(f"cannot write {str(path)!r}: {error}") from error
 
 
-def _frame_for(stream: Any, picture: Any) -> Any:
+def _frame_for(encoder: Any, picture: Any) -> Any:
     """The first picture sets the stream's size, with the even sides that 4:2:0 needs."""
     frame = decoding.library("av").VideoFrame.from_numpy_buffer(resizing.dense_rgb(picture))
-    if not stream.codec_context.is_open:
-        stream.width, stream.height = (n + n % 2 for n in (frame.width, frame.height))
+    if not encoder.is_open:
+        encoder.width, encoder.height = (n + n % 2 for n in (frame.width, frame.height))
     colours = {"dst_colorspace": "ITU709", "dst_color_range": _LIMITED}
-    return frame.reformat(stream.width, stream.height, "yuv420p", **colours)
+    return frame.reformat(encoder.width, encoder.height, "yuv420p", **colours)
