@@ -22,7 +22,7 @@ _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 # Enough that a stride of a row does not jump over it. It takes only addresses.
 _GUARD = 256 * mmap.PAGESIZE
-# NaN in every float type. They differ in each byte, so no leftover of the real run matches both.
+# NaN in floats of 16 bits or more. Each byte differs, so no leftover of the real run matches both.
 _FILLS = {False: 0xFFFF, True: 0x7FFE}
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
