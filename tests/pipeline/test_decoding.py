@@ -136,6 +136,19 @@ def test_a_jpeg_shrinks_only_as_far_as_the_model_allows(pillow):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("sampling", [0x41, 0x14])
+def test_a_jpeg_of_a_rare_subsampling_shrinks_and_shows_its_damage(sampling):
+    import cv2
+
+    settings = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_411]
+    jpeg = bytearray(cv2.imencode(".jpg", scene(256, 256), settings)[1])
+    jpeg[jpeg.index(b"\xff\xc0") + 11] = sampling  # A square has as many blocks either way.
+    assert pipeline.decode(jpeg, shrink_for=fs.ImageInput(size=32)).shape == (32, 32)
+    with pytest.raises(fs.DataError, match="damaged"):
+        pipeline.decode(jpeg[: len(jpeg) // 2] + jpeg[-99:])
+
+
+@pytest.mark.heavy
 def test_bad_files_are_reported_by_name_while_the_rest_go_on(pillow, tmp_path):
     image = pillow.fromarray(pictures.noise(64, 64, 3))
     jpeg, png = encoded(image), encoded(image, "PNG")

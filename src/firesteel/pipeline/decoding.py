@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 import stat
 import struct
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from firesteel.errors import DataError, Error, FileError, InputError, LimitError
 from firesteel.format.image_input import ImageInput
 from firesteel.format.manifest import PictureSpec
 from firesteel.format.pictures import MAX_SIDE
+from firesteel.pipeline import jpeg_header
 from firesteel.pipeline.pool import Pool
 from firesteel.runtime.pictures import Picture
 
@@ -28,10 +28,6 @@ MAX_FILE_BYTES = 1 << 30
 # Pillow knows more, and for some of those it starts other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _ORIENTATION = 0x0112
-# A JPEG segment's marker and length. Searching for it passes over padding.
-_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
-_SCAN, _APP1 = b"\xda", b"\xe1"
-_TAGS = {"exif": b"Exif\0\0", "xmp": b"http://ns.adobe.com/xap/1.0/\0"}
 WHITE = 255, 255, 255
 
 
@@ -136,16 +132,12 @@ class Decoder:
 
     def _jpeg(self, data: np.ndarray) -> np.ndarray | None:
         """None for a file that Pillow must read, or say what is wrong with."""
-        try:
-            height, width, colours, _ = self.jpeg.decode_jpeg_header(data, strict=False)
-        except (KeyError, ValueError):  # The first is for a subsampling that has no name there.
-            return None
+        height, width, components, tags = jpeg_header.read(data.data)
         check_size(height, width, self.max_pixels)
-        if colours in ("CMYK", "YCCK"):
+        if not height * width or components == 4:  # Four are CMYK.
             return None
-        # Pillow is given the tags alone, since it refuses the header of a 200-megapixel photo.
         tagged = self.pillow.Image()
-        tagged.info = _jpeg_tags(data.data)
+        tagged.info = tags
         turn = _turn(tagged)
         factor = self._shrinking(*((width, height) if turn.swaps else (height, width)))
         height, width = -(-height // factor), -(-width // factor)
@@ -193,19 +185,6 @@ class Decoder:
         upright = self.pool.take([*pixels.shape, 3])
         upright.view("V3")[..., 0] = pixels
         return upright
-
-
-def _jpeg_tags(data: memoryview) -> dict[str, bytes]:
-    """The blocks that may hold an orientation, by Pillow's names. One may span several segments."""
-    parts: dict[str, list[memoryview]] = {}
-    end = 0
-    while (segment := _SEGMENT.search(data, end)) and segment[1] != _SCAN:
-        end = segment.start(2) + int.from_bytes(segment[2])
-        body = data[segment.end() : end]
-        for name, start in _TAGS.items():
-            if segment[1] == _APP1 and body[: len(start)] == start:
-                parts.setdefault(name, []).append(body[len(start) :])
-    return {name: b"".join(pieces) for name, pieces in parts.items()}
 
 
 def _turn(image: Any) -> Turn:
