@@ -32,14 +32,19 @@ def original() -> Node:
     return node
 
 
+def readers(value: Value) -> int:
+    """For a rule: how many nodes and outputs read this value."""
+    return builder.current().readers[value]
+
+
 def is_shared(value: Value) -> bool:
     """For a rule: whether several nodes read this value, so that absorbing it repeats its work."""
-    return builder.current().readers[value] > 1
+    return readers(value) > 1
 
 
 def _copy(old: Graph, new: Graph, rules: Sequence[Rule], values: ChainMap[Value, Value]) -> None:
     new.inputs = list(old.inputs)
-    readers = Counter([*(value for node in old.nodes for value in set(node.reads)), *old.outputs])
+    counts = Counter([*(value for node in old.nodes for value in set(node.reads)), *old.outputs])
     for node in old.nodes:
         primitive: Any = node.primitive
         inputs = [values.get(value, value) for value in node.inputs]
@@ -54,7 +59,7 @@ def _copy(old: Graph, new: Graph, rules: Sequence[Rule], values: ChainMap[Value,
         for before, after in zip(node.outputs, results, strict=True):
             assert before.type == after.type, f"a rule turned {before} into {after}"
             values[before] = after
-            builder.current().readers[after] += readers[before] - (after in inputs)
+            builder.current().readers[after] += counts[before] - (after in inputs)
     new.outputs = [values.get(value, value) for value in old.outputs]
 
 

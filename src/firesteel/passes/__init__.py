@@ -5,7 +5,16 @@ from collections.abc import Callable, Collection
 
 from firesteel.errors import OptionError
 from firesteel.graph import Graph, Rule, rewrite
-from firesteel.passes import algebra, attention, convolutions, enlarging, reductions, rows, scaling
+from firesteel.passes import (
+    algebra,
+    attention,
+    broadcasts,
+    convolutions,
+    enlarging,
+    reductions,
+    rows,
+    scaling,
+)
 
 
 def _local(rule: Rule) -> Callable[[Graph], Rule]:
@@ -27,14 +36,17 @@ _ROUNDS: tuple[dict[str, Callable[[Graph], Rule]], ...] = (
     {"mix-first": _local(enlarging.mix_first), "pool-first": _local(convolutions.pool_first)},
     {"unread-rows": rows.only_those_read},
     {"attention": _local(attention.fuse)},
-    {"split-reductions": _local(reductions.split)},
+    {
+        "split-reductions": _local(reductions.split),
+        "broadcast-first": _local(broadcasts.broadcast_first),
+    },
 )
 # A back end's lowering looks for these among the passes to skip.
 OF_LOWERING = ("winograd", "fit-sizes", "pair-products")
 NAMES = (*(name for rules in _ROUNDS for name in rules), *OF_LOWERING)
 OPT_IN = ("unsafe-math",)
-# A calibration cache has one range for each layer of the model, and these make several of one.
-_SPLIT_LAYERS = ("mix-first", "pool-first")
+# A calibration cache has one range for what each layer of the model reads, and these change that.
+_MOVE_LAYERS = ("mix-first", "pool-first", "broadcast-first")
 
 
 def check_names(names: Collection[str]) -> None:
@@ -51,7 +63,7 @@ def optimize(
     is_calibrated: bool = False,
 ) -> Graph:
     """Run every pass but those to skip, and those that are off unless they are enabled."""
-    off = {*skip, *(set(OPT_IN) - set(enable)), *(_SPLIT_LAYERS if is_calibrated else ())}
+    off = {*skip, *(set(OPT_IN) - set(enable)), *(_MOVE_LAYERS if is_calibrated else ())}
     for rules in _ROUNDS:
         graph = rewrite(graph, [make(graph) for name, make in rules.items() if name not in off])
     return graph
