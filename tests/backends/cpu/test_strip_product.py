@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from firesteel import ops
+from firesteel.ops import Window
 from tests import graphs
 from tests.graphs import random
 
@@ -43,3 +44,38 @@ def test_int16_scales_each_column_and_takes_new_weights(columns):
         assert 1e-5 < errors.max() < 6e-4
         assert not got[:, 1].any() and np.isnan(got[:, 3]).all()
         np.testing.assert_allclose(got[:, 2], wanted[:, 2], atol=0.05)
+
+
+@pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
+def test_few_filters_of_an_input_meet_its_planes_where_they_lie(tiles):
+    def body(x):
+        y = ops.conv(x, ops.constant(random(13, 24, 1, 1)), [Window(1)] * 2)
+        return ops.relu(y + ops.constant(random(13, 1, 1)))
+
+    assert graphs.kinds(graphs.check(body, random(2, 24, 47, 48), tiles=tiles)) == ["stripmatmul"]
+    traced = graphs.trace(body, ("n", 24, "h", "w"))
+    engine = graphs.build(traced, tiles)
+    assert graphs.kinds(engine)[0] == "stripmatmul"
+    for n, h, w in (0, 3, 3), (3, 1, 1), (2, 7, 5), (1, 33, 70):
+        graphs.agree(traced, engine, random(n, 24, h, w))
+
+
+@pytest.mark.parametrize(
+    ("filters", "side", "window"), [(32, 48, Window(1)), (8, 12, Window(1)), (8, 96, Window(1, 2))]
+)
+def test_more_filters_a_small_map_or_a_stride_go_channels_last(filters, side, window):
+    def body(x):
+        return ops.conv(x, ops.constant(random(filters, 16, 1, 1)), [window] * 2)
+
+    assert "stripmatmul" not in graphs.kinds(graphs.check(body, random(1, 16, side, side)))
+
+
+def test_filters_that_meet_planes_can_be_refitted():
+    def body(x):
+        return ops.conv(x, ops.constant(random(4, 8, 1), name="w"), [Window(1)])
+
+    x, w = random(1, 8, 3000), random(4, 8, 1, seed=1)
+    engine = graphs.build(graphs.trace(body, x.shape), refittable=True)
+    assert graphs.kinds(engine) == ["stripmatmul"]
+    engine.refit({"w": w})
+    graphs.assert_same(engine.run(x)["y0"], w[..., 0] @ x)

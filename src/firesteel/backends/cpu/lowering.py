@@ -174,6 +174,9 @@ def _conv(conv: Conv, x: Value, w: Value, target: Target, choices: Choices) -> V
         result := _along_channels(conv, x, w, target)
     ) is not None:
         return result
+    if arrives_row_major(x) and symbolic.hint(x.shape[1]) >= _FEW_CHANNELS:
+        if (result := strip_product.lower_conv(conv, x, w, typical)) is not None:
+            return result
     form = operands.choose(x, w, 1, target, convolutions.is_padded(conv))
     if uses_winograd and (whole := operands.for_winograd(x, w, target)) is not None:
         _, method = winograd.choose(conv, typical, int(w.shape[0]), target, form.dot, whole.dot)

@@ -22,7 +22,7 @@ from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import FLOAT32, INT16, INT32
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
-from firesteel.graph.products import MatMul
+from firesteel.graph.products import Conv, MatMul, Window
 from firesteel.lang import Pointer, Registers, instructions, kernel, parallel, unroll
 from firesteel.passes.matching import unviewed
 from firesteel.schedule.plan import Kernel, Strided
@@ -32,6 +32,8 @@ from firesteel.symbolic import Dim
 _STRIP_BYTES, _WIDEST_STRIP = 128 * 1024, 256
 # Each strip meets all of the left operand, which must therefore stay in cache.
 _MOST_LEFT_ELEMENTS, _MOST_DEPTH = 256 * 1024, 1024
+# With more, a convolution's products outweigh a copy of its input to channels last.
+_MOST_FILTERS = 64
 # With fewer, there would be too few tasks.
 _LEAST_COLUMNS = 2048
 # Only a task's first strip is fetched with nothing to hide the wait.
@@ -74,6 +76,22 @@ def suits(a: Value, b: Value) -> bool:
     columns = symbolic.bounds(b.shape[-1])[1] if has_weights else symbolic.hint(b.shape[-1])
     is_small = rows > 1 and 0 < depth <= _MOST_DEPTH and rows * depth <= _MOST_LEFT_ELEMENTS
     return is_small and b.dtype == FLOAT32 and b.data is None and columns >= _LEAST_COLUMNS
+
+
+def lower_conv(conv: Conv, x: Value, w: Value, typical: symbolic.Shape) -> Value | None:
+    """A 1 by 1 convolution as its weights times the planes of `x`, which stays channels first. If a
+    reader wants channels last, the copy is then of the result, so that must be no larger."""
+    (samples, depth, *space), filters = x.shape, w.shape[0]
+    if (
+        (set(conv.windows), conv.groups, x.dtype) != ({Window(1)}, 1, FLOAT32)
+        or not 0 < symbolic.hint(filters) <= min(symbolic.hint(depth), _MOST_FILTERS)
+        or symbolic.hint(depth) > _MOST_DEPTH
+        or symbolic.hint(symbolic.product(typical[2:])) < _LEAST_COLUMNS
+    ):
+        return None
+    weights = ops.broadcast_to(ops.reshape(w, (filters, depth)), (samples, filters, depth))
+    planes = ops.reshape(x, (samples, depth, symbolic.product(space)))
+    return ops.reshape(emit(StripMatMul(), weights, planes), (samples, filters, *space))
 
 
 def in_int16(weights: Value, x: Value, norm: float) -> Value | None:
