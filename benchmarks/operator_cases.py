@@ -153,6 +153,9 @@ def on_pictures(c: int, side: int) -> Iterator[Case]:
 
     same, twice = {"pads": [1] * 4}, np.float32([1, 1, 2, 2])
     yield case("Conv 1x1", picture(), weight(c, c, 1, 1))
+    # Planes that lie a power of two apart share their sets of every cache.
+    planes = x(1, c // 4, *[1 << side.bit_length()] * 2)
+    yield case("Conv 1x1 to many planes", planes, weight(2 * c, c // 4, 1, 1))
     yield case("Conv 3x3", picture(), weight(c, c, 3, 3), **same)
     yield case("Conv strided", picture(), weight(c, c, 3, 3), strides=[2, 2], **same)
     yield case("Conv depthwise", picture(), weight(c, 1, 3, 3), group=c, **same)

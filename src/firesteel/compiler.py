@@ -240,7 +240,7 @@ def _lowered(graph: Graph, scheme: quantize.Scheme, backend: Backend, request: R
 
 
 def _plan(graph: Graph, backend: Backend) -> Plan:
-    return schedule(graph, backend.lanes, backend.streams)
+    return schedule(graph, backend.lanes, backend.streams, backend.square)
 
 
 def wishes(backend: Backend, refittable: bool = False) -> quantize.Target:

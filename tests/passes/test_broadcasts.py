@@ -40,13 +40,16 @@ def moves(traced):
 
 @pytest.mark.parametrize("lateral", [mixed, gated, lambda x: ops.maximum(mixed(x + x), 0)])
 def test_a_neck_takes_its_sum_as_an_epilogue(lateral):
-    traced = graphs.trace(lambda x: lateral(x) + down_and_up(x), ("n", 5, "h", "w"))
+    def neck(x):
+        return ops.move_axis(lateral(x) + down_and_up(x), 1, -1)  # As the next layer would read it.
+
+    traced = graphs.trace(neck, ("n", 5, "h", "w"))
     engine, plain = graphs.build(traced), graphs.build(traced, options=OFF)
     assert len(graphs.kinds(engine)) < len(graphs.kinds(plain))
     for n, h, w in [(2, 6, 10), (1, 1, 1), (2, 1, 8), (3, 4, 1), (0, 2, 2)]:
         x = graphs.random(n, 5, h, w)
         (y,) = graphs.agree(traced, engine, x)
-        assert y.shape == (n, 32, max(h, 2), max(w, 2))
+        assert y.shape == (n, max(h, 2), max(w, 2), 32)
 
 
 def test_nan_and_infinities_reach_the_same_places():

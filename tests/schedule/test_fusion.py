@@ -75,8 +75,8 @@ def test_channels_stay_last_between_convolutions():
         c = ops.conv(a, weight(16, 16, 1, 1), [Window(1)] * 2)
         return ops.conv(ops.concat([b, c], 1), weight(16, 32, 1, 1), [Window(1)] * 2)
 
-    # The one copy is of the input. The concatenation's parts are computed in place.
-    expected = ["copy", "packedconv", "reduce", "thinconv", "thinconv"]
+    # Only the input and the output are copied. The concatenation's parts are computed in place.
+    expected = ["copy", "packedconv", "reduce", "thinconv", "thinconv", "copy"]
     assert kernels(body, graphs.random(1, 16, 9, 9)) == expected
 
 

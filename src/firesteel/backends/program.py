@@ -27,6 +27,10 @@ class Backend(Protocol):
         """How many neighbouring elements its kernels handle as one."""
 
     @property
+    def square(self) -> int:
+        """The side of the squares that its copies transpose in registers, or 0 if they do not."""
+
+    @property
     def streams(self) -> int:
         """How many independent launches may run at once."""
 

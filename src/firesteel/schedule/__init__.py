@@ -12,9 +12,10 @@ from firesteel.schedule.plan import Plan, Publish
 from firesteel.schedule.storage import row_major
 
 
-def schedule(graph: Graph, lanes: int, streams: int = 1) -> Plan:
+def schedule(graph: Graph, lanes: int, streams: int = 1, square: int = 0) -> Plan:
     """The plan for a device whose kernels work on `lanes` neighbouring elements at a time,
-    and that runs up to `streams` launches at once."""
+    and that runs up to `streams` launches at once. If its copies transpose in registers,
+    `square` is the side of what they turn."""
     fuser = Fuser(graph, lanes)
     given = symbolic.symbols(*(n for value in graph.inputs for n in value.shape))
     outputs = [
@@ -23,7 +24,7 @@ def schedule(graph: Graph, lanes: int, streams: int = 1) -> Plan:
         else row_major(value, block=fuser.new_blocks())
         for value in graph.outputs
     ]
-    steps = lay_out(fuser.fuse(graph, outputs), fuser.storage)
+    steps = lay_out(fuser.fuse(graph, outputs), fuser.storage, square)
     names = [value.name for value in graph.inputs]
     plan = Plan(names, fuser.inputs, outputs, [*steps, Publish(tuple(outputs))], fuser.blocks)
     plan.uses_seed = any(SEED in node.primitive.symbols for node in graph.walk())

@@ -11,28 +11,49 @@ from firesteel import symbolic
 from firesteel.graph import Value, terms
 from firesteel.graph.terms import Term
 from firesteel.schedule.groups import Group
-from firesteel.schedule.plan import Buffer, Kernel, Launch, Require, Step, bodies
+from firesteel.schedule.plan import Buffer, Kernel, Launch, Require, Step, bodies, extent
 from firesteel.schedule.storage import InPlace, Storage
 from firesteel.symbolic import Dim, Index, loops
 
 
-def lay_out(steps: list[Any], storage: Storage) -> list[Step]:
-    """Replace each group among `steps` by its launch, and drop those that store nothing."""
+def lay_out(steps: list[Any], storage: Storage, square: int) -> list[Step]:
+    """Replace each group among `steps` by its launches, and drop those that store nothing."""
     kept = [step for step in steps if not _is_empty(step)]
     steps.clear()
     following = dict(itertools.pairwise(step for step in kept if not isinstance(step, Require)))
     for step in kept:
         if not isinstance(step, Group):
             for body in bodies(step):
-                lay_out(body, storage)
+                lay_out(body, storage, square)
             steps.append(step)
         elif (
             step.feeds is None
             or step.feeds is not following.get(step)
             or not _hand_over(step, storage)
         ):
-            steps.append(_launch(step, storage))
+            steps += [_launch(part, storage) for part in _staged(step, storage, square)]
     return steps
+
+
+def _staged(group: Group, storage: Storage, square: int) -> list[Group]:
+    """The group, or if it would store its vectors lane by lane, that into a buffer of its own
+    layout, and then a copy that turns squares. Lanes that lie a power of two apart, as the planes
+    of many outputs do, evict each other from every cache."""
+    buffer = group.buffer
+    if not square or buffer.inner is None or not (group.anchor or group.columns):
+        return [group]
+    inner = _inner_axis(group, *_expanded([group.value], group, storage))
+    if inner is None or (axis := group.axes[inner]) not in group.rows:
+        return [group]
+    form = symbolic.affine(buffer.locate(group.position), [axis])
+    if not form or symbolic.hint(form[1][0]) < square or symbolic.hint(extent(axis)) <= square // 2:
+        return [group]
+    own = Buffer(buffer.dtype, tuple(map(extent, group.axes)), inner)
+    copy = Group(group.scope, buffer, group.axes, group.position, layers=group.layers)
+    copy.value = terms.element(own, own.dtype, group.axes)
+    first = replace(group, buffer=own, position=group.axes)
+    first.value = group.value
+    return [first, copy]
 
 
 def _hand_over(group: Group, storage: Storage) -> bool:
@@ -62,7 +83,8 @@ def _launch(group: Group, storage: Storage) -> Launch:
     value, *picks = _expanded([group.value, *group.picks], group, storage)
     buffer = group.buffer
     if buffer.inner is None:
-        buffer.inner = _inner_axis(group, value)
+        inner = _inner_axis(group, value)
+        buffer.inner = len(group.axes) - 1 if inner is None else inner
     place = terms.element(buffer, buffer.dtype, group.position, *picks)
     slots = {buffer: 0}
 
@@ -113,12 +135,11 @@ def _expanded(roots: Sequence[Term], group: Group, storage: Storage) -> list[Ter
     return [done[root] for root in roots]
 
 
-def _inner_axis(group: Group, value: Term) -> int:
-    """Keep the axis last along which the anchor, or else the largest operand, is contiguous.
+def _inner_axis(group: Group, value: Term) -> int | None:
+    """The axis along which the anchor, or else the largest operand, is contiguous, if any is.
 
-    So a convolution's channels stay last through all the elementwise work that follows it.
+    With that last, a convolution's channels stay last through all the elementwise work after it.
     """
-    last = len(group.axes) - 1
     if group.anchor is not None:
         inner = group.anchor.primitive.inner_axis(None)
         own = symbolic.axes(group.anchor.outputs[0].shape, "t")[-1 if inner is None else inner]
@@ -130,9 +151,9 @@ def _inner_axis(group: Group, value: Term) -> int:
         voters = (t for t in loads if t.indices and t.detail.data is None and t not in indices)
         largest = max(voters, key=_weight, default=None)
         if largest is None or group.is_ordered:
-            return last
+            return None
         steps = [_step(largest.indices[largest.detail.order[-1]], axis) for axis in group.axes]
-    return max((axis for axis, step in enumerate(steps) if step == 1), default=last)
+    return max((axis for axis, step in enumerate(steps) if step == 1), default=None)
 
 
 def _step(dim: Dim, loop: Dim) -> int:

@@ -86,3 +86,12 @@ def test_few_channels_normalized_along_a_free_length(order):
     engine = graphs.build(traced)
     for n, time in [(0, 3), (1, 0), (1, 1), (2, 300)]:
         graphs.agree(traced, engine, graphs.random(n, time, 76))
+
+
+@pytest.mark.parametrize("tiles", graphs.TILE_TABLES)
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "float64"])
+def test_squares_are_turned_up_to_every_edge(dtype, tiles):
+    traced = graphs.trace(lambda x: ops.transpose(x, (0, 2, 1)) + 1, (dtype, (2, "m", "n")))
+    engine = graphs.build(traced, tiles)
+    for m, n in (0, 5), (1, 1), (15, 17), (16, 16), (255, 9), (257, 65), (64, 300), (530, 63):
+        graphs.agree(traced, engine, abs(graphs.random(2, m, n) * 50).astype(dtype))

@@ -23,7 +23,7 @@ def test_a_gate_is_the_prologue_of_the_convolution_that_reads_it(tiles):
 
     traced = graphs.trace(body, ("n", "h", "w", 43), ("n", 43, 1, 1))
     engine = graphs.build(traced, tiles)
-    assert graphs.kinds(engine) == ["thinconv"]
+    assert graphs.kinds(engine) == ["thinconv", "copy"]  # The copy is to the output's planes.
     for n, h, w in [(0, 2, 2), (1, 1, 1), (3, 1, 5), (2, 7, 13), (2, 24, 24)]:
         graphs.agree(traced, engine, graphs.random(n, h, w, 43), graphs.random(n, 43, 1, 1))
 
@@ -81,6 +81,6 @@ def test_a_first_layer_reads_its_input_in_place(tiles):
     w, windows = graphs.random(24, 3, 3, 3), [Window(3, 2, 1, 1, 0), Window(3, 2, 1, 2, 1)]
     traced = graphs.trace(lambda x: ops.conv(x, ops.constant(w), windows), ("n", 3, "h", "w"))
     engine = graphs.build(traced, tiles)
-    assert graphs.kinds(engine) == ["thinconv"]
+    assert graphs.kinds(engine) == ["thinconv", "copy"]  # The copy is to the output's planes.
     for n, h, w in [(0, 2, 2), (1, 2, 1), (3, 5, 14), (2, 9, 75)]:
         graphs.agree(traced, engine, graphs.random(n, 3, h, w))

@@ -87,6 +87,10 @@ class CpuBackend:
         return self.target.lanes(FLOAT32)
 
     @property
+    def square(self) -> int:
+        return self.lanes
+
+    @property
     def short_sum_words(self) -> int:
         """How many words of int8 products the fastest kernel sums in 16 bits, or 0 if it is exact
         for any weights."""

@@ -178,5 +178,5 @@ def transposes(spec: Kernel, axis: Dim, lanes: int) -> bool:
     """Whether vectors along this loop can be stored by turning tiles of them."""
     if spec.columns or spec.is_ordered or not _after(spec.rows, axis):
         return False
-    is_long = all(_may_reach([loop], lanes) for loop in (axis, spec.rows[-1]))
+    is_long = _may_reach([axis], lanes // 2 + 1) and _may_reach(spec.rows[-1:], lanes)
     return is_long and _stride(spec.place, spec.rows[-1:]) == 1

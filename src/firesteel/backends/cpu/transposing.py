@@ -16,8 +16,10 @@ from firesteel.lang import Number, kernel, parallel, unroll
 from firesteel.schedule.plan import Kernel, extent
 from firesteel.symbolic import Dim
 
-# A task's square, whose reads and writes both stay in the first-level cache.
-_SIDE = 64
+# A task writes this many rows of this length. Longer runs of memory are fetched better.
+_DOWN, _ACROSS = 64, 256
+# How far along a row it asks for the lines that it will write.
+_AHEAD = 64
 
 
 def transposed(rows: Sequence[Number]) -> list[Number]:
@@ -35,41 +37,38 @@ def transposed(rows: Sequence[Number]) -> list[Number]:
 @kernel
 def tasks(spec: Kernel, scope: Scope, reading: Dim, lanes: int) -> None:
     writing, others = spec.rows[-1], [loop for loop in spec.rows[:-1] if loop is not reading]
-    extents = [
-        *map(extent, others),
-        *(symbolic.ceil_div(extent(x), _SIDE) for x in (reading, writing)),
-    ]
+    counts = symbolic.ceil_div(extent(reading), _DOWN), symbolic.ceil_div(extent(writing), _ACROSS)
+    # Threads divide the longer side, as the kernels before and after divide pixels, not channels.
+    order = -1 if symbolic.hint(extent(writing)) > symbolic.hint(extent(reading)) else 1
+    extents = [*map(extent, others), *counts[::order]]
     task = symbolic.index("task", symbolic.product(extents))
-    *places, down, across = symbolic.unflatten(task, extents)
+    places = symbolic.unflatten(task, extents)
+    down, across = places[-2:][::order]
     tile = lang.local(arithmetic.in_register(spec.value.dtype), lanes * lanes)
 
     for number in parallel(symbolic.product(extents)):
         here = scope.at({task: number})
-        top, left = (lang.number(here.size(at * _SIDE)) for at in (down, across))
+        top, left = (lang.number(here.size(at)) for at in (down * _DOWN, across * _ACROSS))
         bottom, right = (
-            lang.minimum(top + _SIDE, extent(reading)),
-            lang.minimum(left + _SIDE, extent(writing)),
+            lang.minimum(top + _DOWN, extent(reading)),
+            lang.minimum(left + _ACROSS, extent(writing)),
         )
-        here = here.at(dict(zip(others, map(here.size, places), strict=True)))
+        here = here.at(dict(zip(others, map(here.size, places[:-2]), strict=True)))
 
         def strip(inner: Scope, first: Any) -> None:
-            rest = left
-            if inner.lanes == lanes and inner.mask is None:
-                rest = left + (right - left) // lanes * lanes
-                for column in range(left, rest, lanes):
-                    for n in range(lanes):
-                        tile.store(
-                            n * lanes,
-                            lang.splat(inner.at({writing: column + n}).value(spec.value), lanes),
-                        )
-                    for n, row in enumerate(
-                        transposed([tile.load(n * lanes, lanes) for n in unroll(lanes)])
-                    ):
-                        here.at({reading: first + n}).along(writing, column, lanes).store(
-                            spec.place, row
-                        )
+            rest = left + (right - left) // lanes * lanes
+            for column in range(left, rest, lanes):
+                for n in range(lanes):
+                    value = inner.at({writing: column + n}).value(spec.value)
+                    tile.store(n * lanes, lang.splat(value, lanes))
+                square = [tile.load(n * lanes, lanes) for n in unroll(lanes)]
+                for n, vector in enumerate(transposed(square)):
+                    if inner.mask is None or first + n < bottom:
+                        row = here.at({reading: first + n})
+                        row.along(writing, column + _AHEAD, lanes).prefetch(spec.place, True)
+                        row.along(writing, column, lanes).store(spec.place, vector)
             for column in range(rest, right):
                 single = inner.at({writing: column})
                 single.store(spec.place, single.value(spec.value))
 
-        sweep(here, reading, top, bottom, [lanes], strip)
+        sweep(here, reading, top, bottom, [lanes], strip, pads_tail=True)

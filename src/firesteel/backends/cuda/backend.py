@@ -99,6 +99,10 @@ class CudaBackend:
     def lanes(self) -> int:
         return 8
 
+    @property
+    def square(self) -> int:
+        return 0
+
     def regroup(self, graph: Graph) -> Graph:
         return regrouping.regroup(graph)
 
