@@ -112,6 +112,11 @@ class Conv(Primitive):
         return 1
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each output reads only the input's pixel at its own place."""
+        return set(self.windows) == {Window(1)}
+
+    @property
     def symbols(self) -> frozenset[symbolic.Symbol]:
         return symbolic.symbols(*(pad for w in self.windows for pad in (w.before, w.after)))
 

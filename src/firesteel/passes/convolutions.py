@@ -8,7 +8,7 @@ import numpy as np
 from firesteel import dtypes, ops, symbolic
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.primitives import Map, Pad, Reduce, Table, View
-from firesteel.graph.products import Conv, MatMul, Window
+from firesteel.graph.products import Conv, MatMul
 from firesteel.graph.rewriting import is_shared
 from firesteel.passes.matching import (
     applied,
@@ -101,7 +101,7 @@ def _divides_by(function: str, operand: Value, size: Dim) -> bool:
 
 def is_pointwise(primitive: Primitive | None, *inputs: Value) -> bool:
     """Whether it only mixes the channels of each pixel, in float32 and with stored weights."""
-    if not isinstance(primitive, Conv) or set(primitive.windows) != {Window(1)}:
+    if not isinstance(primitive, Conv) or not primitive.is_pointwise:
         return False
     x, w = inputs
     return primitive.groups == 1 and x.dtype == dtypes.FLOAT32 and w.data is not None

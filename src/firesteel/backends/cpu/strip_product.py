@@ -22,7 +22,7 @@ from firesteel.backends.cpu.targets import Target
 from firesteel.dtypes import FLOAT32, INT16, INT32
 from firesteel.graph import Primitive, Value, emit
 from firesteel.graph.core import Sizes, Type
-from firesteel.graph.products import Conv, MatMul, Window
+from firesteel.graph.products import Conv, MatMul
 from firesteel.lang import Pointer, Registers, instructions, kernel, parallel, unroll
 from firesteel.passes.matching import unviewed
 from firesteel.schedule.plan import Kernel, Strided
@@ -83,7 +83,7 @@ def lower_conv(conv: Conv, x: Value, w: Value, typical: symbolic.Shape) -> Value
     reader wants channels last, the copy is then of the result, so that must be no larger."""
     (samples, depth, *space), filters = x.shape, w.shape[0]
     if (
-        (set(conv.windows), conv.groups, x.dtype) != ({Window(1)}, 1, FLOAT32)
+        not (conv.is_pointwise and conv.groups == 1 and x.dtype == FLOAT32)
         or not 0 < symbolic.hint(filters) <= min(symbolic.hint(depth), _MOST_FILTERS)
         or symbolic.hint(depth) > _MOST_DEPTH
         or symbolic.hint(symbolic.product(typical[2:])) < _LEAST_COLUMNS

@@ -47,7 +47,7 @@ class ThinConv(PackedConv):
 
     @property
     def takes_prologue(self) -> bool:
-        return set(self.conv.windows) == {Window(1)} and not self.reads_any_layout
+        return self.conv.is_pointwise and not self.reads_any_layout
 
     def products(self, result: symbolic.Shape, *inputs: symbolic.Shape) -> Dim:
         return self.conv.products(result, (1, self.depth))
